@@ -1,0 +1,1 @@
+from .contract.errors import InputError as InputError

@@ -1,0 +1,1 @@
+"""The loop, the scheduler and the caches."""

@@ -1,0 +1,1 @@
+"""From what a user sends to requests that are known to fit."""
