@@ -1,0 +1,29 @@
+"""The operations that models are built from. Each picks its fastest path for the device it is given."""
+
+from tilewise_kernels.activations import ACTIVATIONS, gated_activation
+from tilewise_kernels.cpu import has_fast_bfloat16
+from tilewise_kernels.kv_cache import KVCache
+from tilewise_kernels.linear import PackedWeight, linear, pack_weight
+from tilewise_kernels.norm import rms_norm
+from tilewise_kernels.packed import packed_attention
+from tilewise_kernels.paged import PagedBatch, paged_attention
+from tilewise_kernels.patches import patchify
+from tilewise_kernels.rotary import Rotation, rotate, rotation
+
+__all__ = [
+    "ACTIVATIONS",
+    "KVCache",
+    "PackedWeight",
+    "PagedBatch",
+    "Rotation",
+    "gated_activation",
+    "has_fast_bfloat16",
+    "linear",
+    "pack_weight",
+    "packed_attention",
+    "paged_attention",
+    "patchify",
+    "rms_norm",
+    "rotate",
+    "rotation",
+]

@@ -1,0 +1,28 @@
+"""Activation functions, by transformers' names."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "relu": F.relu,
+}
+ACTIVATIONS = tuple(_FUNCTIONS)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    return _FUNCTIONS[activation](x)
+
+
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    """The activation of the first half of `x`, [rows, 2 * width], times its second half."""
+    gate, up = x.chunk(2, -1)
+    return activate(gate, activation).mul_(up)
