@@ -1,0 +1,89 @@
+"""A checkpoint's files. Code in a checkpoint is never downloaded or run."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+from huggingface_hub.errors import HFValidationError
+
+from tilewise.contract.errors import CheckpointError
+
+_METADATA = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHTS = ["model.safetensors", "consolidated.safetensors", "pytorch_model.bin"]  # in order of preference
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    tokenizer_folder: Path
+
+    @staticmethod
+    def open(name: str | Path, *, revision: str | None = None, tokenizer: str | Path | None = None) -> "Checkpoint":
+        """Opens a folder or a hub model. Weights are not downloaded until they are asked for."""
+        folder = _folder(str(name), revision, _METADATA)
+        own = tokenizer is None or str(tokenizer) == str(name)
+        return Checkpoint(str(name), folder, folder if own else _folder(str(tokenizer), None, _METADATA))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.json("config.json")
+
+    def json(self, file: str) -> dict[str, Any]:
+        """The content of a JSON file, or nothing if the checkpoint lacks it."""
+        path = self.folder / file
+        try:
+            return json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+
+    def load_config(self) -> Any:
+        """The config with transformers' defaults filled in, for an architecture that transformers has."""
+        return self._load(transformers.AutoConfig, self.folder, "config")
+
+    def load_tokenizer(self) -> Any:
+        return self._load(transformers.AutoTokenizer, self.tokenizer_folder, "tokenizer")
+
+    def load_image_processor(self) -> Any:
+        return self._load(transformers.AutoImageProcessor, self.folder, "image processor", backend="pil")
+
+    def chat_template(self) -> str | None:
+        """The processor's template. The tokenizer may have another, which often knows nothing of images."""
+        path = self.folder / "chat_template.jinja"
+        if path.is_file():
+            return path.read_text(encoding="utf-8-sig")
+        files = ("chat_template.json", "processor_config.json")
+        return next(filter(None, (self.json(file).get("chat_template") for file in files)), None)
+
+    def weight_files(self) -> list[Path]:
+        for name in _WEIGHTS:
+            shards = sorted(set(self.json(f"{name}.index.json").get("weight_map", {}).values()))
+            files = shards or [name]
+            missing = [file for file in files if not (self.folder / file).is_file()]
+            if missing:
+                _folder(self.name, self.folder.name, missing)  # a snapshot's folder is named after its commit
+                missing = [file for file in missing if not (self.folder / file).is_file()]
+            if not missing:
+                return [self.folder / file for file in files]
+            if shards:
+                raise CheckpointError(f"{self.name} lacks {', '.join(missing)}, which {name}.index.json lists")
+        raise CheckpointError(f"{self.name} has none of {', '.join(_WEIGHTS)}; load_format='dummy' runs without them")
+
+    def _load(self, loader: Any, folder: Path, what: str, **settings: str) -> Any:
+        try:
+            return loader.from_pretrained(folder, trust_remote_code=False, **settings)
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"the {what} of {self.name} does not load: {error}") from error
+
+
+def _folder(name: str, revision: str | None, patterns: list[str]) -> Path:
+    if (path := Path(name).expanduser()).is_dir():
+        return path
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except (OSError, HFValidationError) as error:
+        raise CheckpointError(f"{name} is neither a folder nor a hub model within reach: {error}") from error

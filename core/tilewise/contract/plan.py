@@ -1,0 +1,60 @@
+"""The plan of an image, and what it is made from."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from tilewise.contract.geometry import Size
+
+
+class Options(BaseModel):
+    """What a family takes in `mm_processor_kwargs`. Subclass it with one field each; None means the checkpoint's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@dataclass(frozen=True)
+class Slot(Generic[OptionsT]):
+    """Which image of its request this is, of how many, and the request's options."""
+
+    index: int
+    count: int
+    options: OptionsT
+
+
+@dataclass(frozen=True)
+class ImagePlan:
+    """The one source of an image's tiles, prompt tokens and feature rows.
+
+    Subclass it to carry a family's geometry from `plan` to `tiles` and `arrange`. The plan's `repr` is part of the
+    image's cache key, so it must show all that those two depend on.
+    """
+
+    tiles: tuple[Size, ...]  # none for embeddings
+    tokens: tuple[int, ...]  # what replaces the placeholder
+    row_token: int  # each of these among `tokens` takes one feature row, in order
+
+    @property
+    def rows(self) -> int:
+        return self.tokens.count(self.row_token)
+
+    def patches(self, patch_size: int) -> list[int]:
+        """How many patches each tile has."""
+        return [tile.grid(patch_size).area for tile in self.tiles]
+
+
+@dataclass(frozen=True, eq=False)
+class ImageEmbeddings:
+    """One image, already encoded. It is accepted wherever an image is."""
+
+    values: Tensor  # [rows, width], or [tiles, rows of a tile, width]
+    size: Size | None = None  # of the image, for families whose tokens spell out its grid
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[:-1].numel()

@@ -1,0 +1,64 @@
+"""How a family turns an image into tiles and tokens."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from PIL.Image import Image
+from torch import Tensor
+
+from tilewise.contract.checkpoint import Checkpoint
+from tilewise.contract.errors import CheckpointError
+from tilewise.contract.geometry import Size
+from tilewise.contract.plan import ImageEmbeddings, ImagePlan, OptionsT, Slot
+
+PlanT = TypeVar("PlanT", bound=ImagePlan)
+
+
+@dataclass(frozen=True)
+class HFProcessor:
+    """The two halves of a transformers processor. Their attributes differ by family, so they are untyped."""
+
+    image_processor: Any  # with the Pillow back end; the core reads its rescaling and normalisation
+    tokenizer: Any  # with the `tokenizers` back end
+
+    def token_id(self, token: str) -> int:
+        token_id: int | None = self.tokenizer.backend_tokenizer.token_to_id(token)
+        if token_id is None:
+            raise CheckpointError(f"the tokenizer has no {token} token; pass the model's own as `tokenizer`")
+        return token_id
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+class MultiModalProcessor(ABC, Generic[OptionsT, PlanT]):
+    """Its methods are called from several threads at once. They raise `InputError` for what they cannot serve."""
+
+    placeholder: str  # the text that stands for an image in a prompt
+    patch_size: int
+    options_type: type[OptionsT]
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.hf = self.hf_processor()
+
+    def hf_processor(self) -> HFProcessor:
+        """Loads the checkpoint's processor. Override it to mend those instances, but never a class or a module."""
+        return HFProcessor(self.checkpoint.load_image_processor(), self.checkpoint.load_tokenizer())
+
+    @abstractmethod
+    def plan(self, size: Size, slot: Slot[OptionsT]) -> PlanT:
+        """Arithmetic only: no pixel has been decoded yet."""
+
+    @abstractmethod
+    def tiles(self, image: Image, plan: PlanT) -> list[Tensor]:
+        """Cuts an RGB image, which it leaves unchanged, into the plan's tiles: uint8 `[height, width, 3]` each."""
+
+    @abstractmethod
+    def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[OptionsT]) -> ImagePlan:
+        """A plan with no tiles and `item.rows` rows. The core has checked the width and the values."""
+
+    @abstractmethod
+    def dummy_sizes(self, options: OptionsT) -> list[Size]:
+        """The costliest images under these options: most tokens, most patches and largest tile."""

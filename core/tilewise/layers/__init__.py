@@ -1,0 +1,19 @@
+"""What plugins build from."""
+
+from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, Linear, RMSNorm
+from tilewise.layers.pixels import as_tile, cut_tiles, merge_patches
+from tilewise.layers.vit import ViT, ViTConfig, bucketed_positions
+
+__all__ = [
+    "MLP",
+    "FusedLinear",
+    "GatedMLP",
+    "Linear",
+    "RMSNorm",
+    "ViT",
+    "ViTConfig",
+    "as_tile",
+    "bucketed_positions",
+    "cut_tiles",
+    "merge_patches",
+]

@@ -1,0 +1,32 @@
+"""Cutting images into tiles, and folding patches into rows."""
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from tilewise.contract.geometry import Grid, Size
+
+
+def as_tile(image: Image) -> Tensor:  # uint8 [height, width, 3]
+    return torch.from_numpy(np.array(image))
+
+
+def cut_tiles(image: Image, tile: Size) -> list[Tensor]:
+    """Row by row."""
+    return [
+        as_tile(image.crop((left, top, left + tile.width, top + tile.height)))
+        for top in range(0, image.height, tile.height)
+        for left in range(0, image.width, tile.width)
+    ]
+
+
+def merge_patches(
+    values: Tensor,  # [patches, width], of one or more tiles with this grid
+    grid: Grid,
+    side: int,
+) -> Tensor:  # [patches / side**2, width * side**2]
+    """Concatenates each square of `side` by `side` patches, row by row: the "pixel shuffle" of the papers."""
+    width = values.shape[-1]
+    squares = values.reshape(-1, side, grid.columns // side, side, width).transpose(1, 2)
+    return squares.reshape(-1, side * side * width)

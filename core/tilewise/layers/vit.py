@@ -1,0 +1,150 @@
+"""The one vision transformer. Tiles of any shapes are packed end to end, and attention stays within each."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+import tilewise_kernels as kernels
+from tilewise.contract.geometry import Grid
+from tilewise.contract.jagged import Jagged, Tiles
+from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, Linear, RMSNorm
+
+
+@dataclass(frozen=True)
+class ViTConfig:
+    """The defaults are SigLIP's."""
+
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    patch_size: int
+    activation: str
+    eps: float
+    positions: int  # rows of the learned position table, not counting a class token's; 0 for no table
+    class_token: bool = False
+    patch_bias: bool = True
+    norm: Literal["layer", "rms"] = "layer"
+    pre_norm: bool = False
+    post_norm: bool = True
+    bias: bool = True  # of the attention's output and the MLP
+    qkv_bias: bool = True
+    qk_norm: bool = False  # across all heads
+    layer_scale: bool = False
+    gated_mlp: bool = False
+
+    @staticmethod
+    def from_hf(config: Any) -> "ViTConfig":
+        """From a vision config with CLIP's field names. Set the rest with `dataclasses.replace`."""
+        return ViTConfig(
+            width=config.hidden_size,
+            mlp_width=config.intermediate_size,
+            layers=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            patch_size=config.patch_size,
+            activation=config.hidden_act,
+            eps=config.layer_norm_eps,
+            positions=(config.image_size // config.patch_size) ** 2,
+        )
+
+    def make_norm(self) -> nn.Module:
+        return RMSNorm(self.width, self.eps) if self.norm == "rms" else nn.LayerNorm(self.width, self.eps)
+
+
+class ViT(nn.Module):
+    """Its parameters have the names of transformers' SigLIP and CLIP."""
+
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.embeddings = _Embeddings(config)
+        self.pre_layernorm = config.make_norm() if config.pre_norm else nn.Identity()
+        self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
+        self.post_layernorm = config.make_norm() if config.post_norm else nn.Identity()
+
+    def embed(self, tiles: Tiles, positions: Tensor | None = None) -> Jagged:
+        """The input of the first layer. A class token comes first in its tile."""
+        states = self.embeddings(tiles, positions)
+        return states.with_values(self.pre_layernorm(states.values))
+
+    def forward(
+        self,
+        tiles: Tiles,
+        positions: Tensor | None = None,  # [patches] rows of the position table; by default each tile takes it whole
+        angles: Tensor | None = None,  # float32 [patches, head_dim / 2], for rotary positions
+    ) -> Jagged:
+        states = self.embed(tiles, positions)
+        rotation = None if angles is None else kernels.rotation(angles.to(tiles.values.device), tiles.values.dtype)
+        for layer in self.layers:
+            states = layer(states, rotation)
+        return states.with_values(self.post_layernorm(states.values))
+
+
+def bucketed_positions(grid: Grid, side: int) -> Tensor:  # [patches]
+    """NaViT's rows in a `side` by `side` position table. Models were trained with its float32 rounding."""
+    boundaries = torch.arange(1 / side, 1.0, 1 / side)
+    rows, columns = (torch.bucketize(torch.arange(n) * (1 / torch.tensor(n)), boundaries, right=True) for n in grid)
+    return (rows[:, None] * side + columns).flatten()
+
+
+class _Embeddings(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        patch = (3, config.patch_size, config.patch_size)
+        self.patch_embedding = Linear(patch, config.width, bias=config.patch_bias)
+        self.class_embedding = nn.Parameter(torch.empty(config.width)) if config.class_token else None
+        table = torch.empty(config.positions + config.class_token, config.width)
+        self.position_embedding = nn.Embedding.from_pretrained(table) if config.positions else None
+
+    def forward(self, tiles: Tiles, positions: Tensor | None) -> Jagged:
+        states = tiles.with_values(self.patch_embedding(tiles.values))
+        if self.class_embedding is not None:
+            states = Jagged.of([torch.cat([self.class_embedding[None], tile]) for tile in states])
+        if self.position_embedding is None:
+            return states
+        table = self.position_embedding.weight
+        added = table.repeat(len(tiles), 1) if positions is None else table[positions]
+        return states.with_values(states.values + added)
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        parts = dict.fromkeys(("q_proj", "k_proj", "v_proj"), config.width)
+        self.qkv_proj = FusedLinear(config.width, parts, bias=config.qkv_bias)
+        self.q_norm = RMSNorm(config.width, config.eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.width, config.eps) if config.qk_norm else nn.Identity()
+        self.out_proj = Linear(config.width, config.width, bias=config.bias)
+        self.heads = config.heads
+
+    def forward(
+        self, x: Tensor, offsets: tuple[int, ...], rotation: kernels.Rotation | None, residual: Tensor | None = None
+    ) -> Tensor:
+        q, k, v = self.qkv_proj(x).chunk(3, dim=-1)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in (self.q_norm(q), self.k_norm(k), v))
+        if rotation is not None:
+            q, k = kernels.rotate(q, rotation), kernels.rotate(k, rotation)
+        return self.out_proj(kernels.packed_attention(q, k, v, offsets).flatten(1), residual=residual)
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.layer_norm1 = config.make_norm()
+        self.self_attn = _Attention(config)
+        self.layer_norm2 = config.make_norm()
+        mlp = GatedMLP if config.gated_mlp else MLP
+        self.mlp = mlp(config.width, config.mlp_width, config.width, config.activation, bias=config.bias)
+        self.scale1 = nn.Parameter(torch.empty(config.width)) if config.layer_scale else None
+        self.scale2 = nn.Parameter(torch.empty(config.width)) if config.layer_scale else None
+
+    def forward(self, states: Jagged, rotation: kernels.Rotation | None = None) -> Jagged:
+        x = states.values
+        if self.scale1 is None or self.scale2 is None:
+            x = self.self_attn(self.layer_norm1(x), states.offsets, rotation, residual=x)
+            x = self.mlp(self.layer_norm2(x), residual=x)
+        else:
+            x = x.addcmul(self.self_attn(self.layer_norm1(x), states.offsets, rotation), self.scale1)
+            x = x.addcmul(self.mlp(self.layer_norm2(x)), self.scale2)
+        return states.with_values(x)

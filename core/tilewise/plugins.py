@@ -1,0 +1,103 @@
+"""Finding the installed plugins, and the one that claims a checkpoint."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import pluggy
+
+from tilewise.contract import hooks
+from tilewise.contract.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from tilewise.contract import Checkpoint, ModelSpec
+
+logger = logging.getLogger(__name__)
+
+# The plugin to install for a model type. The vision tower's type is looked up first, as it is the more telling.
+_INSTALL_HINTS = {"llava": "llava", "llava_next": "llava", "llava_onevision": "llava"}
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    distribution: str  # with its version
+    error: str | None  # why it failed to load
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.manager = pluggy.PluginManager(hooks.PROJECT)
+        self.manager.add_hookspecs(hooks)
+        entries = sorted(metadata.entry_points(group=hooks.PROJECT), key=lambda entry: entry.name)
+        self.plugins = [self._load(entry) for entry in entries]
+
+    def claim(self, checkpoint: Checkpoint) -> ModelSpec:
+        """A plugin that raises is passed over if another claims the checkpoint."""
+        claims: dict[str, ModelSpec] = {}
+        failures: dict[str, Exception] = {}
+        for hook in self.manager.hook.tilewise_model.get_hookimpls():
+            try:
+                if spec := hook.function(checkpoint):
+                    claims[hook.plugin_name] = spec  # type: ignore[assignment]
+            except Exception as error:
+                failures[hook.plugin_name] = error
+        if len(claims) > 1:
+            raise CheckpointError(f"the plugins {' and '.join(claims)} claim {checkpoint.name}; uninstall all but one")
+        for name, failure in failures.items():
+            if not claims:
+                cause = failure if isinstance(failure, CheckpointError) else repr(failure)
+                raise CheckpointError(f"the {name} plugin cannot load {checkpoint.name}: {cause}") from failure
+            logger.warning("the %s plugin was skipped: %r", name, failure)
+        if not claims:
+            raise CheckpointError(self._unclaimed(checkpoint))
+        return claims.popitem()[1]
+
+    def _load(self, entry: metadata.EntryPoint) -> Plugin:
+        # pluggy's own loader lets one broken plugin stop the host.
+        distribution = f"{entry.dist.name} {entry.dist.version}" if entry.dist else ""
+        try:
+            self.manager.register(entry.load(), entry.name)
+        except Exception as error:
+            if not isinstance(error, ValueError) or not self.manager.has_plugin(entry.name):
+                self.manager.set_blocked(entry.name)  # pluggy keeps a plugin that failed its validation
+            logger.warning("the %s plugin failed to load: %r", entry.name, error)
+            return Plugin(entry.name, distribution, f"{type(error).__name__}: {error}")
+        return Plugin(entry.name, distribution, None)
+
+    def _unclaimed(self, checkpoint: Checkpoint) -> str:
+        config = checkpoint.config
+        if not config:
+            return f"{checkpoint.name} has no config.json, and no plugin knows its layout"
+        kinds = [(config.get("vision_config") or {}).get("model_type"), config.get("model_type")]
+        wanted = next((_INSTALL_HINTS[kind] for kind in kinds if kind in _INSTALL_HINTS), None)
+        architecture = ", ".join(config.get("architectures") or []) or config.get("model_type")
+        message = f"no plugin claims {checkpoint.name} ({architecture})"
+        for plugin in self.plugins:
+            if plugin.error:
+                message += f"; the {plugin.name} plugin failed to load ({plugin.error})"
+        if wanted and all(plugin.name != wanted for plugin in self.plugins):
+            return f"{message}; install tilewise-{wanted}: {_install_command(wanted)}"
+        return f"{message}; `tilewise plugins` lists the installed ones"
+
+
+@cache
+def registry() -> Registry:
+    return Registry()
+
+
+def _install_command(plugin: str) -> str:
+    """Plugins are in the repository that the core was installed from, which pip records (PEP 610)."""
+    origin = json.loads(metadata.distribution("tilewise").read_text("direct_url.json") or "{}")
+    if "vcs_info" in origin:
+        return f"pip install 'git+{origin['url']}@{origin['vcs_info']['commit_id']}#subdirectory=plugins/{plugin}'"
+    if "dir_info" in origin:
+        return f"pip install '{url2pathname(urlsplit(origin['url']).path)}/plugins/{plugin}'"
+    return f"pip install ./plugins/{plugin} in a clone of Tilewise"
