@@ -1,0 +1,165 @@
+"""Image files: which formats are read, within which limits, and what their headers say.
+
+`Image.open` is avoided because it obeys the host program: its pixel limit, and any parser that it has registered.
+"""
+
+import io
+import re
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO
+
+from PIL import ExifTags, Image, ImageFile
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+from tilewise.contract.errors import InputError
+from tilewise.contract.geometry import Size
+from tilewise.intake import appearance
+
+MAX_PIXELS = 200_000_000  # the largest phone photographs are 16320x12240
+MAX_SIDE = 1_000_000  # rows cost memory of their own, however short they are
+MAX_FILE_BYTES = 1 << 30
+
+
+def check_size(size: Size) -> None:
+    if min(size) < 1:
+        raise InputError(f"the image is {size.width}x{size.height}; it needs at least one pixel")
+    if size.area > MAX_PIXELS or max(size) > MAX_SIDE:
+        raise InputError(
+            f"the image is {size.width}x{size.height}, but the limit is {MAX_PIXELS:,} pixels "
+            f"and {MAX_SIDE:,} a side; scale it down"
+        )
+
+
+def check_length(length: int) -> None:
+    if length > MAX_FILE_BYTES:
+        raise InputError(f"the image file has {length:,} bytes, but the limit is {MAX_FILE_BYTES:,}; scale it down")
+
+
+def measure(data: bytes) -> Size:
+    """The upright size of the first frame. No pixel is decoded."""
+    image, orientation = _open(_File(data))
+    if isinstance(image, TiffImageFile):
+        return appearance.turned(_stored_size(image), image.getexif().get(ExifTags.Base.Orientation, 1))
+    return appearance.turned(Size(*image.size), orientation)
+
+
+def decode(data: bytes) -> Image.Image:
+    """The first frame as a viewer shows it."""
+    file = _File(data)
+    image, orientation = _open(file)
+    if isinstance(image, TiffImageFile):
+        # Left to allocate for itself, this reader alone applies the host's pixel limit.
+        image.im = Image.new(image.mode, _stored_size(image), None).im
+    if isinstance(image, PngImageFile):
+        _rescale_colour_key(image)
+    file.must_not_end = ImageFile.LOAD_TRUNCATED_IMAGES
+    image.load()
+    return appearance.as_shown(image, orientation)
+
+
+def opens_as(data: bytes, image: Image.Image) -> bool:
+    """Whether reading `data` afresh gives `image`, which a seek, a draft or an edit of its `info` would rule out."""
+    reader = _reader(data)
+    if reader is None:
+        return False
+    fresh = reader(io.BytesIO(data))
+    return (fresh.tell(), fresh.size, fresh.mode) == (image.tell(), image.size, image.mode) and all(
+        fresh.info.get(key) == image.info.get(key) for key in appearance.INFO_KEYS
+    )
+
+
+class _File(io.BytesIO):
+    """Reports a file that ends early even where the host has told Pillow to make up the missing pixels."""
+
+    must_not_end = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.must_not_end and size and not data:
+            raise OSError("image file is truncated")
+        return data
+
+
+def _open_heif(file: IO[bytes]) -> ImageFile.ImageFile:
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise InputError(
+            "a HEIC image needs the heic extra; run `pip install '.[heic]'` in Tilewise's source folder"
+        ) from None
+    return HeifImageFile(file)
+
+
+_READERS: dict[bytes, Callable[[IO[bytes]], ImageFile.ImageFile]] = {
+    rb"\xff\xd8\xff": JpegImageFile,  # an MPO's first picture is a plain JPEG
+    rb"\x89PNG\r\n\x1a\n": PngImageFile,
+    rb"RIFF....WEBP": WebPImageFile,
+    rb"GIF8[79]a": GifImageFile,
+    rb"II[*+]\0|MM\0[*+]": TiffImageFile,
+    rb"BM.{13}\0\0\0": BmpImageFile,
+    rb"....ftyp(....){0,8}avi[fs]": AvifImageFile,
+    rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)": _open_heif,
+}
+
+
+def _reader(data: bytes) -> Callable[[IO[bytes]], ImageFile.ImageFile] | None:
+    return next((reader for signature, reader in _READERS.items() if re.match(signature, data, re.DOTALL)), None)
+
+
+def _open(file: _File) -> tuple[ImageFile.ImageFile, int]:
+    """The image, not loaded, and the orientation that is still to apply once it is."""
+    data = file.getvalue()
+    if not data:
+        raise InputError("the image file is empty")
+    check_length(len(data))
+    reader = _reader(data)
+    if reader is None:
+        raise InputError(
+            "the file is not an image, or not in a supported format; use JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC"
+        )
+    image = reader(file)
+    check_size(Size(*image.size))
+    if isinstance(image, TiffImageFile):
+        return image, 1  # loading turns it
+    if isinstance(image, PngImageFile):
+        _read_late_metadata(image, file)
+    return image, appearance.pending_orientation(image)
+
+
+def _stored_size(image: TiffImageFile) -> Size:
+    return Size(image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength])
+
+
+def _read_late_metadata(image: PngImageFile, file: IO[bytes]) -> None:
+    """Add to `info` the EXIF and XMP that follow the pixels, which Pillow reaches only by decoding."""
+    assert image.png is not None
+    file.seek(image.tile[0].offset - 8)
+    with suppress(struct.error, SyntaxError, OSError):  # damage here is for decoding to judge
+        while True:
+            kind, start, length = image.png.read()
+            if kind in (b"IEND", b"fcTL"):
+                return
+            if kind in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+                image.png.call(kind, start, length)
+            file.seek(start + length + 4)
+
+
+def _rescale_colour_key(image: PngImageFile) -> None:
+    """Pillow brings pixels to 8 bits but leaves the transparent colour at the file's depth."""
+    if (key := image.info.get("transparency")) is None:
+        return
+    match image.tile[0].args:
+        case "L;2":
+            image.info["transparency"] = key * 85
+        case "L;4":
+            image.info["transparency"] = key * 17
+        case "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in key)
