@@ -27,6 +27,8 @@ MAX_PIXELS = 200_000_000  # the largest phone photographs are 16320x12240
 MAX_SIDE = 1_000_000  # rows cost memory of their own, however short they are
 MAX_FILE_BYTES = 1 << 30
 
+_Reader = Callable[[IO[bytes]], ImageFile.ImageFile]
+
 
 def check_size(size: Size) -> None:
     if min(size) < 1:
@@ -60,6 +62,11 @@ def decode(data: bytes) -> Image.Image:
         image.im = Image.new(image.mode, _stored_size(image), None).im
     if isinstance(image, PngImageFile):
         _rescale_colour_key(image)
+    if image.format == "HEIF" and ImageFile.LOAD_TRUNCATED_IMAGES:
+        from pillow_heif import open_heif
+
+        # The Pillow plugin would hide the codec's error and give a black picture.
+        return appearance.as_shown(open_heif(data).to_pillow(), orientation)
     file.must_not_end = ImageFile.LOAD_TRUNCATED_IMAGES
     image.load()
     return appearance.as_shown(image, orientation)
@@ -95,10 +102,11 @@ def _open_heif(file: IO[bytes]) -> ImageFile.ImageFile:
         raise InputError(
             "a HEIC image needs the heic extra; run `pip install '.[heic]'` in Tilewise's source folder"
         ) from None
-    return HeifImageFile(file)
+    reader: _Reader = HeifImageFile
+    return reader(file)
 
 
-_READERS: dict[bytes, Callable[[IO[bytes]], ImageFile.ImageFile]] = {
+_READERS: dict[bytes, _Reader] = {
     rb"\xff\xd8\xff": JpegImageFile,  # an MPO's first picture is a plain JPEG
     rb"\x89PNG\r\n\x1a\n": PngImageFile,
     rb"RIFF....WEBP": WebPImageFile,
@@ -110,7 +118,7 @@ _READERS: dict[bytes, Callable[[IO[bytes]], ImageFile.ImageFile]] = {
 }
 
 
-def _reader(data: bytes) -> Callable[[IO[bytes]], ImageFile.ImageFile] | None:
+def _reader(data: bytes) -> _Reader | None:
     return next((reader for signature, reader in _READERS.items() if re.match(signature, data, re.DOTALL)), None)
 
 

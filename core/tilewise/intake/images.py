@@ -49,7 +49,7 @@ class ImageSource:
 
     def decode(self) -> Image.Image:
         """A new RGB image of `size`, as a viewer shows it. Any thread may call this, any number of times."""
-        with _as_input_error("the image cannot be decoded"):
+        with _as_input_error():
             image = self._decode()
         if image.size != self.size:
             raise InputError(
@@ -65,7 +65,7 @@ _in_memory = weakref.WeakValueDictionary[bytes, ImageSource]()
 
 def open_image(item: object) -> ImageSource:
     """Measure and hash any `ImageInput` without decoding a file, or raise `InputError`."""
-    with _as_input_error("the image cannot be read"):
+    with _as_input_error():
         match item:
             case Image.Image():
                 return _from_pil(item)
@@ -87,14 +87,23 @@ def open_image(item: object) -> ImageSource:
 
 
 @contextmanager
-def _as_input_error(context: str) -> Iterator[None]:
+def _as_input_error(message: str = "the image is damaged or of an unsupported kind; save it again") -> Iterator[None]:
     """Pillow and its codecs answer damaged data with errors of nearly every class."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        raise InputError(f"{context}: {str(error)[:_LONGEST_QUOTE] or type(error).__name__}") from error
+        raise InputError(f"{message} ({str(error)[:_LONGEST_QUOTE] or type(error).__name__})") from error
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        with _as_input_error():
+            yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error.__cause__
 
 
 def _digest(kind: object, content: bytes | memoryview) -> bytes:
@@ -129,34 +138,37 @@ def _read_data_url(url: str) -> bytes:
 
 
 def _from_path(text: str) -> ImageSource:
-    # A long string may be an image's data and not its name, so it is never quoted.
-    name = repr(text) if len(text) <= _LONGEST_QUOTE else f"a path of {len(text):,} characters"
-    path = Path(text).expanduser().absolute()
-
-    def read() -> bytes:
-        try:
-            status = path.stat()
-            if not stat.S_ISREG(status.st_mode):
-                kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
-                raise InputError(f"{name} is {kind}; pass an image file's path or its bytes")
-            formats.check_length(status.st_size)
-            return path.read_bytes()
-        except OSError as error:
-            raise InputError(f"cannot read {name}: {error.strerror}; pass an image file's path or a data URL") from None
+    may_be_data = len(text) > _LONGEST_QUOTE or re.fullmatch(r"[A-Za-z0-9+/]{64,}=*", text)
+    name = f"a path of {len(text):,} characters" if may_be_data else repr(text)
 
     def decode() -> Image.Image:
-        data = read()
-        _check_unchanged(name, digest, _digest("file", data))
-        return formats.decode(data)
+        with _naming(name):
+            data = _read_file(path)
+            _check_unchanged("the file", digest, _digest("file", data))
+            return formats.decode(data)
 
-    first = read()
-    digest = _digest("file", first)
-    return ImageSource(formats.measure(first), digest, decode)
+    with _naming(name):
+        path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 - pathlib's fails on a file named ~1.png
+        data = _read_file(path)
+        digest = _digest("file", data)
+        return ImageSource(formats.measure(data), digest, decode)
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe, socket or device"
+            raise InputError(f"this is {kind}; pass an image file's path or its bytes")
+        formats.check_length(status.st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{error.strerror}; pass an image file's path or a data URL") from None
 
 
 def _from_pil(item: Image.Image) -> ImageSource:
     formats.check_size(Size(*item.size))
-    with _callers_images, _as_input_error("the PIL image is closed or damaged (call load() before its file closes)"):
+    with _callers_images, _as_input_error("the PIL image is closed or damaged; pass it open, or load() it first"):
         data = _untouched_file(item)
         if data is None:
             item.load()
