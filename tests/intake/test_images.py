@@ -296,6 +296,15 @@ class TestColour:
         linear = struct.pack(">I", 156) + srgb[4:16] + b"GRAY" + srgb[20:128] + table + curve
         assert greys(saved(strip("L", 0, 1, 55, 255), icc_profile=linear)) == pytest.approx([0, 13, 128, 255], abs=1)
 
+    def test_a_cmyk_profile_is_converted_to_srgb(self, srgb):
+        ramp, identity = bytes(range(256)), (np.eye(3) * 65536).astype(">i4").tobytes()
+        inks = bytes([137, 128, 128, 0, 128, 128]) * 2**3  # mid grey without black ink, black with it
+        lut = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + inks + ramp * 3
+        table = struct.pack(">I4sII", 1, b"A2B0", 144, len(lut))
+        header = struct.pack(">I4xI", 144 + len(lut), 0x0210_0000) + b"prtrCMYKLab " + srgb[24:128]
+        data = saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", icc_profile=header + table + lut)
+        assert top_row(data)[0] == pytest.approx((128, 128, 128), abs=2)
+
     @pytest.mark.parametrize("format", ["JPEG", "PNG"])
     def test_an_srgb_or_damaged_profile_changes_no_pixel(self, format, srgb):
         for profile in (srgb, srgb[:200], b"nonsense"):
@@ -482,8 +491,9 @@ class TestBadInput:
         expected = shown(data)
         monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", host_tolerates)
         assert np.array_equal(shown(data), expected)
-        with pytest.raises(InputError, match="damaged"):
-            open_image(data[: len(data) // 2]).decode()
+        for tenths in (5, 9):
+            with pytest.raises(InputError, match="damaged"):
+                open_image(data[: len(data) * tenths // 10]).decode()
 
     @pytest.mark.parametrize("size", [(8000, 6000), (12000, 9000), (16320, 12240)])
     def test_large_photographs_open_without_a_warning(self, size):
