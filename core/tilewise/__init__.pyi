@@ -1,1 +1,17 @@
+from .async_llm import AsyncLLM as AsyncLLM
+from .contract.errors import CheckpointError as CheckpointError
+from .contract.errors import EngineDeadError as EngineDeadError
 from .contract.errors import InputError as InputError
+from .contract.errors import RequestError as RequestError
+from .contract.errors import TilewiseError as TilewiseError
+from .contract.plan import ImageEmbeddings as ImageEmbeddings
+from .engine_args import AsyncEngineArgs as AsyncEngineArgs
+from .engine_args import EngineArgs as EngineArgs
+from .intake.prompts import TextPrompt as TextPrompt
+from .intake.prompts import TokensPrompt as TokensPrompt
+from .llm import LLM as LLM
+from .outputs import CompletionOutput as CompletionOutput
+from .outputs import Logprob as Logprob
+from .outputs import RequestOutput as RequestOutput
+from .sampling_params import RequestOutputKind as RequestOutputKind
+from .sampling_params import SamplingParams as SamplingParams

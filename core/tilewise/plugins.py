@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # The plugin to install for a model type. The vision tower's type is looked up first, as it is the more telling.
-_INSTALL_HINTS = {"llava": "llava", "llava_next": "llava", "llava_onevision": "llava"}
+_INSTALL_HINTS = {
+    **dict.fromkeys(["llava", "llava_next", "llava_onevision"], "llava"),
+    **dict.fromkeys(["internvl", "internvl_chat"], "internvl"),
+    **dict.fromkeys(["minicpmv"], "minicpmv"),
+    **dict.fromkeys(["pixtral", "mistral3"], "pixtral"),
+}
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class Registry:
 
     def _unclaimed(self, checkpoint: Checkpoint) -> str:
         config = checkpoint.config
+        if "vision_encoder" in checkpoint.json("params.json"):  # Mistral's own layout
+            config = {"model_type": "pixtral"}
         if not config:
             return f"{checkpoint.name} has no config.json, and no plugin knows its layout"
         kinds = [(config.get("vision_config") or {}).get("model_type"), config.get("model_type")]

@@ -18,6 +18,15 @@ class RequestError(TilewiseError):
     outputs: list[object] | None = None
     """When `LLM` raises this after work began: each request's output or error, in order."""
 
+    @staticmethod
+    def wrap(error: Exception) -> "RequestError":
+        """What one request is told of `error`. It is a new object, because several requests may share a cause."""
+        if isinstance(error, RequestError):
+            return type(error)(*error.args)  # without the frames, which may hold a file's bytes
+        wrapped = RequestError(f"{type(error).__name__}: {error}")
+        wrapped.__cause__ = error
+        return wrapped
+
     def __str__(self) -> str:
         cause = super().__str__()
         return cause if self.index is None else f"request {self.index}: {cause}"

@@ -36,7 +36,9 @@ class Jagged:
 
     def to_nested(self) -> Tensor:
         """A tensor in `torch.jagged` layout that shares these values."""
-        return torch.nested.nested_tensor_from_jagged(self.values, torch.tensor(self.offsets, device=self.values.device))
+        return torch.nested.nested_tensor_from_jagged(
+            self.values, torch.tensor(self.offsets, device=self.values.device)
+        )
 
     def with_values(self, values: Tensor) -> "Jagged":
         return Jagged(values, self.offsets)

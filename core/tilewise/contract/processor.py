@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -21,6 +22,14 @@ class HFProcessor:
 
     image_processor: Any  # with the Pillow back end; the core reads its rescaling and normalisation
     tokenizer: Any  # with the `tokenizers` back end
+
+    def normalization(self) -> tuple[Tensor, Tensor]:  # float32 [3] each
+        """The scale and shift that take a channel from 0..255 to the vision tower's range."""
+        settings = self.image_processor
+        rescale = settings.rescale_factor if settings.do_rescale else 1.0
+        mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0.0, 1.0)
+        mean, std = (torch.tensor(values, dtype=torch.float64).expand(3) for values in (mean, std))
+        return (rescale / std).float(), (-mean / std).float()
 
     def token_id(self, token: str) -> int:
         token_id: int | None = self.tokenizer.backend_tokenizer.token_to_id(token)

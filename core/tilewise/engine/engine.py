@@ -1,0 +1,217 @@
+"""The loop. Each step encodes some tiles, runs some tokens, and reports what came of them."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from tilewise.contract.errors import RequestError
+from tilewise.contract.plan import ImageEmbeddings
+from tilewise.contract.processor import MultiModalProcessor
+from tilewise.engine.blocks import BlockPool
+from tilewise.engine.generation import Generation
+from tilewise.engine.image_queue import ImageQueue
+from tilewise.engine.isolation import isolate
+from tilewise.engine.scheduler import Chunk, Scheduler
+from tilewise.engine.stats import Stats
+from tilewise.intake.planning import PlannedImage
+from tilewise.intake.request import Request
+from tilewise.intake.tokenizer import PromptTokenizer
+from tilewise.outputs import CompletionOutput, RequestOutput
+from tilewise.runner.runner import Runner
+from tilewise.runner.sampler import Drawn, sample
+
+Work: TypeAlias = Request | PlannedImage  # an image alone is one to embed
+Result: TypeAlias = RequestOutput | ImageEmbeddings | RequestError  # a RequestOutput holds only what is new
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    tokens: int  # in a step
+    patches: int  # in a step
+    image_window: int  # patches and rows of the images in progress
+    image_cache_bytes: int
+    image_threads: int
+    block_size: int
+    blocks: int
+    idle_blocks: int
+    prefix_caching: bool
+    overlap: bool  # launch each step before fetching the last one's tokens
+
+
+class Engine:
+    """One thread drives it. Others may only set `wake`."""
+
+    def __init__(
+        self,
+        processor: MultiModalProcessor[Any, Any],
+        tokenizer: PromptTokenizer,
+        runner: Runner,
+        limits: Limits,
+        seed: int | None,
+    ) -> None:
+        self.limits = limits
+        self.wake = threading.Event()  # ends a step's wait for images
+        self._processor, self._tokenizer, self._runner = processor, tokenizer, runner
+        self._seeds = random.Random(seed)
+        self._stats = Stats(total_blocks=limits.blocks)
+        self._workers = ThreadPoolExecutor(limits.image_threads, "tilewise-images")
+        runner.allocate(limits.blocks, limits.block_size)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all requests and caches. It is the way back from a step that was interrupted at an unknown point."""
+        limits = self.limits
+        self._scheduler = Scheduler[Generation](
+            BlockPool(limits.blocks, limits.block_size, limits.idle_blocks),
+            max_sequences=limits.sequences,
+            token_budget=limits.tokens,
+            prefix_caching=limits.prefix_caching,
+        )
+        self._images = ImageQueue(
+            self._processor,
+            self._runner,
+            self._workers,
+            self._stats,
+            self.wake.set,
+            patch_budget=limits.patches,
+            window=limits.image_window,
+            cache_bytes=limits.image_cache_bytes,
+        )
+        self._requests: dict[str, list[Generation]] = {}
+        self._to_embed: dict[PlannedImage, str] = {}
+        self._drawn: list[tuple[list[Generation], Drawn]] = []
+        self._results: list[tuple[str, Result]] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._to_embed or self._results)
+
+    def stats(self) -> Stats:
+        scheduler = self._scheduler
+        return replace(
+            self._stats,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            used_blocks=scheduler.pool.used,
+            preemptions=scheduler.preemptions,
+        )
+
+    def add(self, request_id: str, work: Work) -> None:
+        if isinstance(work, PlannedImage):
+            self._to_embed[work] = request_id
+            return
+        seed = self._seeds.getrandbits(63) if work.params.seed is None else work.params.seed
+        generations = [Generation(request_id, work, i, seed + i, self._tokenizer) for i in range(work.params.n)]
+        self._requests[request_id] = generations
+        for generation in generations:
+            self._scheduler.add(generation)
+
+    def abort(self, request_id: str) -> None:
+        for generation in self._requests.get(request_id, []):
+            if not generation.finished:
+                self._report(generation, generation.abort())
+
+    def step(self) -> list[tuple[str, Result]]:
+        """Raises only if the device is lost. If all work waits for images to be cut, so does this."""
+        tiles_before = self._stats.tiles_encoded
+        self._scheduler.admit()
+        self._advance_images()
+        chunks = self._scheduler.schedule(self._images.ready)
+        idle = not (chunks or self._drawn or self._results or self._stats.tiles_encoded > tiles_before)
+
+        launched: list[tuple[list[Generation], Tensor]] = []
+        for chunk, error in isolate(partial(self._forward, launched), chunks):
+            self._fail(chunk.sequence.request_id, error)
+        # The device is busy with this step while the last one's tokens arrive, and they are here before the next draw.
+        self._collect()
+        for generations, logits in launched:
+            rows = [row for row, generation in enumerate(generations) if not generation.finished]
+            for row, error in isolate(partial(self._draw, generations, logits), rows):
+                self._fail(generations[row].request_id, error)
+        if not self.limits.overlap:
+            self._collect()
+
+        if idle and self._images.cutting:
+            self.wake.wait()
+            self.wake.clear()
+        self._stats.steps += not idle
+        results, self._results = self._results, []
+        return results
+
+    def _advance_images(self) -> None:
+        in_prompts = (generation.request.images[at].image for generation, at in self._scheduler.wanted_images())
+        for image, error in self._images.advance(chain(in_prompts, self._to_embed)).items():
+            if image in self._to_embed:
+                self._runner.check_device()
+                self._results.append((self._to_embed.pop(image), RequestError.wrap(error)))
+            for generation in list(self._scheduler.running):
+                if any(placed.image is image for placed in generation.request.images):
+                    self._fail(generation.request_id, error)
+        for image in self._images.finished:
+            if image in self._to_embed:
+                rows = self._images.ready[image.key].to("cpu", copy=True)
+                self._results.append((self._to_embed.pop(image), ImageEmbeddings(rows, image.source.size)))
+
+    def _forward(self, launched: list[tuple[list[Generation], Tensor]], chunks: list[Chunk[Generation]]) -> None:
+        pieces = [chunk.sequence.piece(chunk.start, chunk.end, self._images.ready) for chunk in chunks]
+        logits, scores = self._runner.forward(pieces)
+        for chunk in chunks:
+            self._scheduler.commit(chunk)
+        for index, scored in scores.items():
+            chunks[index].sequence.score_prompt(scored)
+        launched.append(([chunk.sequence for chunk, piece in zip(chunks, pieces, strict=True) if piece.last], logits))
+
+    def _draw(self, generations: list[Generation], logits: Tensor, rows: list[int]) -> None:
+        drawing = [generations[row] for row in rows]
+        drawn = sample(logits if len(rows) == len(logits) else logits[rows], [g.draw() for g in drawing])
+        self._drawn.append((drawing, drawn))
+        if self.limits.overlap:
+            for generation, token in zip(drawing, drawn.tokens.split(1), strict=True):
+                generation.pending, generation.pending_token = True, token
+
+    def _collect(self) -> None:
+        drawn, self._drawn = self._drawn, []
+        for generations, tokens in drawn:
+            for generation, scored in zip(generations, tokens.fetch(), strict=True):
+                if generation.finished:
+                    continue
+                if scored is None:
+                    self._fail(generation.request_id, RequestError("its logits are not finite; try a wider dtype"))
+                else:
+                    self._stats.generated_tokens += 1
+                    self._report(generation, generation.accept(scored))
+
+    def _report(self, generation: Generation, delta: CompletionOutput) -> None:
+        request, siblings = generation.request, self._requests[generation.request_id]
+        first, finished = siblings[0], generation.finished and all(sibling.finished for sibling in siblings)
+        if generation.finished:
+            self._scheduler.remove(generation)
+        if finished:
+            del self._requests[generation.request_id]
+            self._stats.prompt_tokens += first.prompt_length
+            self._stats.cached_tokens += first.cached
+        output = RequestOutput(
+            generation.request_id,
+            request.prompt,
+            request.tokens,
+            first.prompt_logprobs,
+            [delta],
+            finished,
+            first.cached,
+        )
+        self._results.append((generation.request_id, output))
+
+    def _fail(self, request_id: str, error: Exception) -> None:
+        self._runner.check_device()
+        if generations := self._requests.pop(request_id, None):
+            self._results.append((request_id, RequestError.wrap(error)))
+            for generation in generations:
+                generation.finished = True
+                self._scheduler.remove(generation)

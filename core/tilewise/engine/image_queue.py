@@ -1,0 +1,187 @@
+"""The way of an image: cut on a worker thread, encoded tile by tile within a budget, then arranged into rows."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from tilewise.contract.plan import ImageEmbeddings
+from tilewise.contract.processor import MultiModalProcessor
+from tilewise.engine.isolation import isolate
+from tilewise.engine.stats import Stats
+from tilewise.intake.images import ImageSource
+from tilewise.intake.planning import PlannedImage
+from tilewise.runner.runner import Runner
+
+
+@dataclass(frozen=True, eq=False)
+class _Tile:
+    key: bytes
+    pixels: Tensor  # uint8 [height, width, 3]
+    patches: int
+
+
+@dataclass(eq=False)
+class _Job:
+    image: PlannedImage
+    tiles: Future[list[_Tile]] | None = None
+    features: dict[bytes, Tensor] = field(default_factory=dict)  # by tile key
+    rows: Tensor | None = None
+    error: Exception | None = None
+
+
+class _Cache(LRUCache[bytes, Tensor]):
+    def __init__(self, limit: int) -> None:
+        # An entry also costs its key and its tensor object.
+        super().__init__(limit, getsizeof=lambda tensor: tensor.nbytes + 512)
+
+    def offer(self, key: bytes, tensor: Tensor) -> None:
+        if self.getsizeof(tensor) <= self.maxsize:
+            self[key] = tensor
+
+
+class ImageQueue:
+    """Works on a window of the most urgent images, which bounds the pixels, features and rows that wait in memory.
+
+    The window is drawn anew from the wanted images at each step. Nothing is reference-counted, so nothing can leak.
+    """
+
+    def __init__(
+        self,
+        processor: MultiModalProcessor[Any, Any],
+        runner: Runner,
+        workers: Executor,
+        stats: Stats,
+        wake: Callable[[], None],
+        *,
+        patch_budget: int,
+        window: int,  # in patches and rows together
+        cache_bytes: int,
+    ) -> None:
+        self._processor, self._runner, self._workers, self._stats, self._wake = processor, runner, workers, stats, wake
+        self._patch_budget, self._window = patch_budget, window
+        self._tile_cache, self._image_cache = _Cache(cache_bytes // 2), _Cache(cache_bytes // 2)
+        self._jobs: dict[bytes, _Job] = {}
+        self.ready: dict[bytes, Tensor] = {}  # the rows of the window's finished images
+        self.finished: list[PlannedImage] = []  # the wanted images that have those rows
+
+    @property
+    def cutting(self) -> bool:
+        """Whether an image's tiles are still to be looked at. `wake` is called when they are cut."""
+        return any(job.tiles for job in self._jobs.values())
+
+    def advance(self, wanted: Iterable[PlannedImage]) -> dict[PlannedImage, Exception]:
+        """Runs one step of vision work. Returns the images that failed; an equal image from elsewhere starts anew."""
+        window = self._slide(wanted)
+        cut = {job: tiles for job in self._jobs.values() if (tiles := self._cut_tiles(job))}
+        self._encode(cut)
+        for job, tiles in cut.items():
+            if job.error is None and all(tile.key in job.features for tile in tiles):
+                self._finish(job, partial(self._runner.arrange, [job.features[t.key] for t in tiles], job.image.plan))
+                if job.rows is not None:
+                    self._image_cache.offer(job.image.key, job.rows)
+        failed = {job.image: job.error for job in self._jobs.values() if job.error}
+        for image in failed:
+            del self._jobs[image.key]
+        self.ready = {key: job.rows for key, job in self._jobs.items() if job.rows is not None}
+        self.finished = [image for image in window if image.key in self.ready]
+        return failed
+
+    def _slide(self, wanted: Iterable[PlannedImage]) -> list[PlannedImage]:
+        window = []
+        jobs: dict[bytes, _Job] = {}
+        room = self._window
+        for image in wanted:
+            if image.key not in jobs:
+                room -= image.patches + image.plan.rows
+                if room < 0 and jobs:
+                    break
+                jobs[image.key] = self._jobs.pop(image.key, None) or self._start(image)
+            window.append(image)
+        for unwanted in self._jobs.values():
+            if unwanted.tiles:
+                unwanted.tiles.cancel()
+        self._jobs = jobs
+        return window
+
+    def _start(self, image: PlannedImage) -> _Job:
+        job = _Job(image)
+        if isinstance(image.source, ImageEmbeddings):
+            self._finish(job, partial(self._runner.take_embeddings, image.source))
+            return job
+        self._stats.images += 1
+        job.rows = self._image_cache.get(image.key)
+        if job.rows is None:
+            job.tiles = self._workers.submit(_cut, self._processor, image.source, image)
+            wake = self._wake
+            job.tiles.add_done_callback(lambda _: wake())
+        else:
+            self._stats.image_cache_hits += 1
+        return job
+
+    def _cut_tiles(self, job: _Job) -> list[_Tile]:
+        """Its tiles, if they are cut and not yet arranged."""
+        if job.tiles is None or not job.tiles.done():
+            return []
+        try:
+            return job.tiles.result()
+        except Exception as error:
+            job.error = error
+            return []
+
+    def _encode(self, cut: dict[_Job, list[_Tile]]) -> None:
+        batch: dict[bytes, _Tile] = {}
+        takers: dict[bytes, list[_Job]] = {}
+        room = self._patch_budget
+        for job, tiles in cut.items():
+            for tile in tiles:
+                if tile.key in job.features:
+                    continue
+                if (features := self._tile_cache.get(tile.key)) is not None:
+                    job.features[tile.key] = features
+                    continue
+                if tile.key not in batch:
+                    room -= tile.patches  # once below zero it stays there, so a small tile never overtakes a large one
+                    if room < 0 and batch:
+                        continue
+                    batch[tile.key] = tile
+                takers.setdefault(tile.key, []).append(job)
+
+        def run(tiles: list[_Tile]) -> None:
+            for tile, features in zip(tiles, self._runner.encode([tile.pixels for tile in tiles]), strict=True):
+                self._stats.tiles_encoded += 1
+                self._tile_cache.offer(tile.key, features)
+                for job in takers[tile.key]:
+                    job.features[tile.key] = features
+
+        for tile, error in isolate(run, list(batch.values())):
+            for job in takers[tile.key]:
+                job.error = error
+
+    def _finish(self, job: _Job, make_rows: Callable[[], Tensor]) -> None:
+        try:
+            job.rows = make_rows()
+        except Exception as error:
+            job.error = error
+        self._stats.tiles += len(job.image.plan.tiles)
+        job.tiles, job.features = None, {}
+
+
+def _cut(processor: MultiModalProcessor[Any, Any], source: ImageSource, image: PlannedImage) -> list[_Tile]:
+    tiles = processor.tiles(source.decode(), image.plan)
+    given = [(*tile.shape, tile.dtype) for tile in tiles]
+    planned = [(size.height, size.width, 3, torch.uint8) for size in image.plan.tiles]
+    if given != planned or not tiles:
+        raise ValueError(f"the plugin cut the tiles {given}, but planned {planned}")
+    cut = []
+    for tile, patches in zip(tiles, image.plan.patches(processor.patch_size), strict=True):
+        digest = hashlib.sha256(image.salt + repr(tile.shape).encode())
+        digest.update(tile.contiguous().numpy().data)
+        cut.append(_Tile(digest.digest(), tile, patches))
+    return cut

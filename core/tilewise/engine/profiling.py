@@ -1,0 +1,83 @@
+"""The memory that the costliest step takes, beside the weights and the caches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tilewise.contract.errors import RequestError
+from tilewise.contract.spec import ModelSpec
+from tilewise.engine.engine import Engine, Limits, Work
+from tilewise.intake.intake import Intake
+from tilewise.intake.prompts import TextPrompt, TokensPrompt
+from tilewise.runner import memory
+from tilewise.runner.runner import SCORED_AT_ONCE, Runner
+from tilewise.sampling_params import SamplingParams
+
+_SLACK = 2**28  # for the kernels' workspaces, which grow with the context up to a bound, and for fragmentation
+_COSTLIEST = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=0)
+
+
+def estimate_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits) -> int:
+    """A generous guess that runs nothing. The decoder's widths stand in for the vision tower's."""
+    config = spec.decoder
+    rows = max(limits.tokens, limits.patches, intake.planner.largest_tile)
+    activations = rows * (4 * config.hf.intermediate_size + 8 * config.width) * 4
+    sampling = max(limits.sequences, SCORED_AT_ONCE) * config.vocabulary * 4 * 8
+    return activations + sampling + _waiting_bytes(runner, limits) + _SLACK
+
+
+def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits) -> int:
+    """Serves the costliest load that one step can admit, as ordinary requests to an ordinary engine."""
+    loads = [list(_images(intake, limits)), list(_texts(intake, limits))]
+    tokens = max(sum(len(getattr(work, "tokens", ())) + 2 * limits.block_size for work in load) for load in loads)
+    blocks = -(-tokens // limits.block_size) + limits.sequences
+    trial = replace(limits, blocks=blocks, image_cache_bytes=0, prefix_caching=False)
+    engine = Engine(spec.processor, intake.tokenizer, runner, trial, seed=0)
+
+    def serve() -> None:
+        for load in loads:
+            for index, work in enumerate(load):
+                engine.add(str(index), work)
+            while engine.busy:
+                for _, result in engine.step():
+                    if isinstance(result, RequestError):
+                        raise RuntimeError(f"the profiling run failed: {result}") from result
+
+    peak = memory.peak_during(runner.device, serve)
+    runner.allocate(1, limits.block_size)
+    return peak + _waiting_bytes(runner, limits) + _SLACK
+
+
+def _waiting_bytes(runner: Runner, limits: Limits) -> int:
+    """The features and rows in the image window. A patch gives at most one row, and the window counts both."""
+    return limits.image_window // 2 * runner.config.width * runner.dtype.itemsize
+
+
+def _images(intake: Intake, limits: Limits) -> Iterator[Work]:
+    """Each of the plugin's dummy sizes, often enough to fill a step. Noise makes every tile different."""
+    noise = np.random.default_rng(0)
+    for size, options, patches in intake.planner.dummies if intake.max_images else []:
+        for _ in range(-(-limits.patches // sum(patches))):
+            pixels = noise.integers(0, 256, (size.height, size.width, 3), np.uint8)
+            settings = options.model_dump()
+            image = intake.image(pixels, settings)
+            if len(image.plan.tokens) + 2 >= intake.context:  # too long for a prompt, but `embed_images` takes it
+                yield image
+                continue
+            prompt = TextPrompt(
+                prompt=intake.placeholder, multi_modal_data={"image": pixels}, mm_processor_kwargs=settings
+            )
+            yield intake.request(prompt, _COSTLIEST)
+
+
+def _texts(intake: Intake, limits: Limits) -> Iterator[Work]:
+    """The most sequences and the most tokens in one step, with the first prompt as long as it can be."""
+    token = min({1, 2} - set(intake.tokenizer.placeholder_ids))
+    sequences = min(limits.sequences, limits.tokens)
+    spare = limits.tokens - sequences
+    for index in range(sequences):
+        extra = max(0, min(spare, intake.context - 2))
+        spare -= extra
+        params = _COSTLIEST.model_copy(update={"prompt_logprobs": None if index else 0})
+        yield intake.request(TokensPrompt(prompt_token_ids=[token] * (1 + extra)), params)

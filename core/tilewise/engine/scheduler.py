@@ -1,0 +1,151 @@
+"""Which tokens run in the next step. Integers only: no tensor, no model."""
+
+from collections import OrderedDict
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tilewise.engine.blocks import Block, BlockPool
+from tilewise.engine.sequence import Sequence
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(slots=True, eq=False)
+class Chunk(Generic[S]):
+    sequence: S
+    start: int
+    end: int
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. The oldest sequence is never preempted, so every sequence finishes.
+
+    A sequence is admitted with the blocks for its whole prompt. It then runs as far as its images are ready.
+    """
+
+    def __init__(self, pool: BlockPool, *, max_sequences: int, token_budget: int, prefix_caching: bool) -> None:
+        self.pool = pool
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: dict[S, None] = {}  # oldest first
+        self.preemptions = 0
+        self._max_sequences, self._token_budget, self._prefix_caching = max_sequences, token_budget, prefix_caching
+        self._block_size = pool.block_size
+
+    def add(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: S) -> None:
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        for block in reversed(sequence.blocks):  # so that a prefix outlives its continuations in the cache
+            self.pool.release(block)
+        sequence.blocks, sequence.table, sequence.computed = [], [], 0
+
+    def admit(self) -> None:
+        while self.waiting and len(self.running) < self._max_sequences:
+            sequence = next(iter(self.waiting))
+            shared = self._shared_prefix(sequence)
+            own = -(-sequence.length // self._block_size) - len(shared)
+            # Each running sequence keeps room for its next block, or it would soon preempt the newcomer.
+            if own + sum(block.users == 0 for block in shared) + len(self.running) > self.pool.free:
+                return
+            del self.waiting[sequence]
+            self.running[sequence] = None
+            for block in shared:
+                sequence.attach(self.pool.share(block))
+            for _ in range(own):
+                sequence.attach(self.pool.allocate())
+            self._publish(sequence, len(shared), len(sequence.blocks))
+            self._skip_computed(sequence)
+
+    def wanted_images(self) -> Iterator[tuple[S, int]]:
+        """The spans that running sequences have yet to compute, most urgent first."""
+        for sequence in self.running:
+            if sequence.computed < sequence.prompt_length:
+                self._skip_computed(sequence)
+                yield from ((sequence, at) for at, span in enumerate(sequence.spans) if span.end > sequence.computed)
+
+    def schedule(self, ready: Container[bytes]) -> list[Chunk[S]]:
+        """Streams go first, and prompts share the rest of the budget. `ready` has the images whose rows are at hand."""
+        chunks: list[Chunk[S]] = []
+        prefills: list[S] = []
+        for sequence in list(self.running):
+            start, length = sequence.computed, sequence.length
+            if sequence not in self.running or length >= sequence.max_length:
+                continue
+            if start < sequence.prompt_length or start + 1 < length:
+                prefills.append(sequence)
+            elif len(chunks) < self._token_budget and self._make_room(sequence, length):
+                chunks.append(Chunk(sequence, start, length))
+
+        budget = self._token_budget - len(chunks)
+        writing: set[Block] = set()
+        for sequence in prefills:
+            if budget == 0:
+                break
+            self._skip_computed(sequence)
+            start = sequence.computed
+            if sequence.blocks[start // self._block_size] in writing:
+                continue  # another sequence computes these very tokens now
+            blocked = (span.start for span in sequence.spans if span.end > start and span.key not in ready)
+            end = min(next(blocked, sequence.length), start + budget)
+            if end > start:
+                chunks.append(Chunk(sequence, start, end))
+                writing.update(sequence.blocks[start // self._block_size : -(-end // self._block_size)])
+                budget -= end - start
+        return chunks
+
+    def commit(self, chunk: Chunk[S]) -> None:
+        """Records that a chunk has been launched. The device runs steps in order, so later ones may rely on it."""
+        sequence, size = chunk.sequence, self._block_size
+        sequence.computed = chunk.end
+        for index in range(chunk.start // size, -(-chunk.end // size)):
+            block = sequence.blocks[index]
+            block.filled = max(block.filled, min(size, chunk.end - index * size))
+        if chunk.start % size == 0:  # by now the tokens of the block before are all on the host
+            self._publish(sequence, max(0, chunk.start // size - 1), chunk.start // size)
+
+    def _shared_prefix(self, sequence: S) -> list[Block]:
+        """The block with the last token is never shared, since that token must run to give logits."""
+        shared: list[Block] = []
+        if self._prefix_caching and sequence.reads_cache:
+            for index in range((len(sequence.tokens) - 1) // self._block_size):
+                block = self.pool.find(sequence.block_key(index, self._block_size))
+                if block is None:
+                    break
+                shared.append(block)
+        return shared
+
+    def _publish(self, sequence: S, first: int, last: int) -> None:
+        # A sequence that needs logits from a block keeps it private until it has run it, or another might run it first.
+        private = len(sequence.tokens) - 1 if sequence.reads_cache else 0
+        if self._prefix_caching:
+            for index in range(first, min(last, max(private, sequence.computed) // self._block_size)):
+                self.pool.publish(sequence.blocks[index], sequence.block_key(index, self._block_size))
+
+    def _skip_computed(self, sequence: S) -> None:
+        """Moves past the tokens that other users of its blocks have computed."""
+        start, size = sequence.computed, self._block_size
+        index = start // size
+        while sequence.blocks[index].filled == size:
+            index += 1
+        sequence.computed = index * size + sequence.blocks[index].filled
+        if not sequence.preempted:
+            sequence.cached += sequence.computed - start
+
+    def _make_room(self, sequence: S, length: int) -> bool:
+        """Preempts the youngest sequences until this one has its blocks. False if it had to go itself."""
+        while len(sequence.blocks) * self._block_size < length:
+            if self.pool.free:
+                sequence.attach(self.pool.allocate())
+                continue
+            victim = next(reversed(self.running))
+            self.remove(victim)
+            victim.preempted = True
+            self.add(victim)
+            self.waiting.move_to_end(victim, last=False)
+            self.preemptions += 1
+            if victim is sequence:
+                return False
+        return True

@@ -1,0 +1,84 @@
+"""From options to an engine whose limits fit the machine."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from tilewise.contract.checkpoint import Checkpoint
+from tilewise.engine.engine import Engine, Limits
+from tilewise.engine.profiling import estimate_step, profile_step
+from tilewise.engine_args import EngineArgs
+from tilewise.intake.intake import Intake
+from tilewise.plugins import registry
+from tilewise.runner import memory
+from tilewise.runner.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+_IDLE_KV_BYTES = GIB  # on a CPU, where the memory of a block that was never used costs nothing
+
+
+def start(args: EngineArgs) -> tuple[Intake, Engine]:
+    checkpoint = Checkpoint.open(args.model, revision=args.revision, tokenizer=args.tokenizer)
+    spec = registry().claim(checkpoint)
+    context = args.max_model_len or spec.decoder.default_context
+    if context > spec.decoder.max_context:
+        raise ValueError(f"max_model_len={context}, but {checkpoint.name} takes at most {spec.decoder.max_context}")
+    intake = Intake(checkpoint, spec, args, context)
+    runner = Runner(checkpoint, spec, args, context)
+    limits = _limits(args, intake, runner)
+
+    estimated = runner.device.type == "cpu" if args.skip_mm_profiling is None else args.skip_mm_profiling
+    step_bytes = (estimate_step if estimated else profile_step)(spec, intake, runner, limits)
+    limits = _fit(args, runner, limits, context, step_bytes)
+    intake.context = min(context, limits.blocks * limits.block_size)
+    if intake.context < context:
+        logger.warning("the context is cut from %d to %d tokens to fit memory", context, intake.context)
+    return intake, Engine(spec.processor, intake.tokenizer, runner, limits, args.seed)
+
+
+def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
+    """All but the size of the KV cache."""
+    on_cpu, threads = runner.device.type == "cpu", torch.get_num_threads()
+    patches = args.max_num_batched_patches or (1024 if on_cpu else 16384)
+    image_threads = max(1, threads // 4) if on_cpu else min(max(threads, 2), 32)
+    return Limits(
+        sequences=args.max_num_seqs,
+        tokens=args.max_num_batched_tokens or (1024 if on_cpu else 8192),
+        patches=patches,
+        # Room for every thread to cut a large image while another is encoded and a third is read by the decoder.
+        image_window=2 * ((image_threads + 2) * intake.planner.most_patches + patches),
+        image_cache_bytes=int(args.mm_processor_cache_gb * GIB),
+        image_threads=image_threads,
+        block_size=args.block_size,
+        blocks=0,
+        idle_blocks=0,
+        prefix_caching=args.enable_prefix_caching,
+        overlap=not on_cpu if args.async_scheduling is None else args.async_scheduling,
+    )
+
+
+def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_bytes: int) -> Limits:
+    """Gives the KV cache what the rest leaves."""
+    block_bytes, on_cpu = runner.block_bytes(limits.block_size), runner.device.type == "cpu"
+    room = memory.usable(runner.device, args.gpu_memory_utilization) - step_bytes
+    image_cache_bytes = min(limits.image_cache_bytes, max(0, room // 4))
+    blocks = max(0, args.kv_cache_memory_bytes or room - image_cache_bytes) // block_bytes
+    per_context = -(-context // limits.block_size)
+    idle_blocks = max(_IDLE_KV_BYTES // block_bytes, per_context) if on_cpu else blocks
+    blocks = args.num_gpu_blocks_override or min(blocks, limits.sequences * (per_context + 1) + idle_blocks)
+
+    where = (
+        f"weights {runner.weight_bytes / GIB:.2f} GiB, a step {step_bytes / GIB:.2f} GiB, image caches "
+        f"{image_cache_bytes / GIB:.2f} GiB, KV cache {blocks * block_bytes / GIB:.2f} GiB "
+        f"({blocks * limits.block_size} tokens)"
+    )
+    logger.info("memory on %s: %s", runner.device, where)
+    if blocks < (per_context if args.max_model_len else 1):
+        raise ValueError(
+            f"the KV cache cannot hold a context of {context} tokens: {where}; lower max_model_len or "
+            "max_num_batched_tokens, or raise gpu_memory_utilization"
+        )
+    return replace(limits, blocks=blocks, idle_blocks=idle_blocks, image_cache_bytes=image_cache_bytes)

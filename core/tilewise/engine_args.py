@@ -1,0 +1,83 @@
+"""The engine's options, declared once for Python and the command line."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from tilewise.validation import explained
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class EngineArgs(BaseModel):
+    """Names and meanings are vLLM's. Each field's docstring is its help on the command line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    model: str | Path = DEFAULT_MODEL
+    """A hub name or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    tokenizer: str | Path | None = None
+    """A hub name or a folder to take the tokenizer from, in place of the model's."""
+    chat_template: str | Path | None = None
+    """A Jinja template, or its file, in place of the model's."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """dummy gives random weights."""
+    dtype: Any = "auto"
+    """auto, bfloat16, float16 or float32. auto is bfloat16 where the device has it natively."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto is CUDA where there is a GPU."""
+    seed: int | None = 0
+    """Seeds the requests that have no seed of their own."""
+    generation_config: Literal["auto", "vllm"] = "auto"
+    """auto takes default sampling settings from the checkpoint; vllm does not."""
+
+    max_model_len: PositiveInt | None = None
+    """The most tokens in a prompt and its answer. By default the model's, cut to fit memory."""
+    max_num_seqs: PositiveInt = 256
+    """The most sequences that run at once."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens in one step. By default 1024 on a CPU and 8192 on a GPU."""
+    max_num_batched_patches: PositiveInt | None = None
+    """The most image patches in one step; a larger tile runs alone. By default 1024 on a CPU and 16384 on a GPU."""
+    max_logprobs: NonNegativeInt = 20
+    """The most alternatives that a request may ask for with each token."""
+    limit_mm_per_prompt: dict[Literal["image", "video", "audio"], NonNegativeInt] = {}
+    """The most images in a request, as image=4. By default 999."""
+    mm_processor_kwargs: dict[str, Any] | None = None
+    """The model family's image options, for all requests."""
+
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of memory that the engine may take: of a GPU's total, or of what a CPU has available."""
+    kv_cache_memory_bytes: PositiveInt | None = None
+    """The size of the KV cache, in place of what gpu_memory_utilization leaves."""
+    num_gpu_blocks_override: PositiveInt | None = None
+    """The same, in blocks."""
+    block_size: PositiveInt = 16
+    """Tokens in a block of the KV cache."""
+    enable_prefix_caching: bool = True
+    """Share the KV blocks of prompts that begin alike."""
+    mm_processor_cache_gb: float = Field(1, ge=0, allow_inf_nan=False)
+    """GiB for the tile cache and the image cache together. 0 turns both off."""
+    skip_mm_profiling: bool | None = None
+    """Estimate a step's memory in place of the profiling run. By default a CPU does and a GPU does not."""
+    async_scheduling: bool | None = None
+    """Launch each step before fetching the last one's tokens. By default a GPU does and a CPU does not."""
+    enforce_eager: bool = False
+    """Has no effect: every step runs eagerly."""
+
+    trust_remote_code: bool = False
+    """Has no effect: a checkpoint's code is never run."""
+    disable_log_stats: bool = False
+    """Has no effect."""
+    tensor_parallel_size: Literal[1] = 1
+    """Only 1 is supported."""
+
+    def __init__(self, **options: Any) -> None:
+        with explained(EngineArgs, "engine options", ValueError):
+            super().__init__(**options)
+
+
+AsyncEngineArgs = EngineArgs

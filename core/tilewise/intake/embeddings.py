@@ -1,0 +1,90 @@
+"""Embeddings in the forms that users pass them, and the check of their values."""
+
+import hashlib
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise.contract.errors import InputError
+from tilewise.contract.geometry import Size
+from tilewise.contract.plan import ImageEmbeddings
+
+_SIZE_KEYS = ("image_sizes", "image_size_list")
+
+
+def split_images(data: object) -> list[object]:
+    """One item per image, from what stands under `multi_modal_data["image"]`."""
+    if data is None:
+        return []
+    if isinstance(data, Mapping):
+        return list(_from_mapping(data))
+    if isinstance(data, list | tuple):
+        return [image for item in data for image in _from_list_item(item)]
+    return list(_from_mapping({"image_embeds": data})) if _is_embeddings(data) else [data]
+
+
+def checked(item: ImageEmbeddings, widths: Collection[int]) -> tuple[ImageEmbeddings, bytes]:
+    """A copy that the caller can no longer change, and its digest."""
+    values = item.values
+    if not _is_embeddings(values) or values.ndim < 2 or not values.numel():
+        raise InputError(f"embeddings are a float tensor of [rows, width], not {_describe(values)}")
+    if values.shape[-1] not in widths:
+        expected = " or ".join(map(str, widths))
+        raise InputError(
+            f"embeddings of shape {list(values.shape)} are {values.shape[-1]} wide, but must be {expected}"
+        )
+    values = values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    if not values.isfinite().all():
+        raise InputError("the embeddings hold NaN or infinite values")
+    digest = hashlib.sha256(f"{values.dtype}{values.shape}".encode())
+    digest.update(values.flatten().view(torch.uint8).numpy().data)
+    return ImageEmbeddings(values, None if item.size is None else _size(item.size)), digest.digest()
+
+
+def _is_embeddings(item: object) -> bool:
+    return isinstance(item, Tensor) and item.is_floating_point()
+
+
+def _describe(item: object) -> str:
+    return f"{item.dtype} of {list(item.shape)}" if isinstance(item, Tensor) else type(item).__name__
+
+
+def _from_list_item(item: Any) -> list[Any]:
+    if isinstance(item, Mapping):
+        return _from_mapping(item)
+    return [ImageEmbeddings(item) if _is_embeddings(item) else item]
+
+
+def _from_mapping(data: Mapping[str, Any]) -> list[ImageEmbeddings]:
+    if "image_embeds" not in data or not data.keys() <= {"image_embeds", *_SIZE_KEYS}:
+        raise InputError(f"embeddings take the keys image_embeds and image_sizes, not {reprlib.repr(list(data))}")
+    values = data["image_embeds"]
+    sizes = next((_sizes(data[key]) for key in _SIZE_KEYS if data.get(key) is not None), None)
+    if isinstance(values, list | tuple):
+        items = list(values)
+    elif not isinstance(values, Tensor) or values.ndim < 3 or (sizes is not None and len(sizes) == 1):
+        items = [values]  # with one size, a first axis counts that image's tiles
+    else:
+        items = list(values.unbind())
+    if sizes is not None and len(sizes) != len(items):
+        raise InputError(
+            f"{len(items)} embeddings, but {len(sizes)} image sizes; give a list with one tensor per image"
+        )
+    return [ImageEmbeddings(item, sizes[index] if sizes else None) for index, item in enumerate(items)]
+
+
+def _sizes(sizes: Any) -> list[Size]:
+    sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+    if isinstance(sizes, list | tuple) and not any(isinstance(side, int) for side in sizes):
+        return [_size(size) for size in sizes]
+    return [_size(sizes)]
+
+
+def _size(size: Any) -> Size:
+    match size.tolist() if hasattr(size, "tolist") else size:
+        case (int(width), int(height)) if 0 < min(width, height) <= max(width, height) < 2**31:
+            return Size(width, height)
+    raise InputError(f"an image size is (width, height) in whole pixels, not {reprlib.repr(size)}")

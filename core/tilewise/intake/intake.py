@@ -1,0 +1,154 @@
+"""The gate: all that can be known to be wrong with a request is found here, before any model work."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tilewise.contract.checkpoint import Checkpoint
+from tilewise.contract.errors import InputError, RequestError
+from tilewise.contract.spec import ModelSpec
+from tilewise.engine_args import EngineArgs
+from tilewise.intake.chat import Chat, ChatTemplate, read_template
+from tilewise.intake.embeddings import split_images
+from tilewise.intake.planning import PlannedImage, Planner
+from tilewise.intake.prompts import Prompt, as_fields, checked_ids, mark_images
+from tilewise.intake.request import PlacedImage, Request
+from tilewise.intake.tokenizer import PLACEHOLDER, PromptTokenizer
+from tilewise.sampling_params import SamplingParams
+
+_CHARACTERS_PER_TOKEN = 64  # far above any real text; a longer prompt is refused without being tokenized
+_GENERATION_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+
+
+class Intake:
+    """Safe to call from several threads."""
+
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, args: EngineArgs, context: int) -> None:
+        self.context = context
+        self.hf_tokenizer = spec.processor.hf.tokenizer
+        self.placeholder = spec.processor.placeholder
+        self.tokenizer = PromptTokenizer(self.hf_tokenizer, self.placeholder)
+        self.planner = Planner(spec, args.mm_processor_kwargs)
+        self.max_images = args.limit_mm_per_prompt.get("image", 999)
+        self._vocabulary, self._max_logprobs = spec.decoder.vocabulary, args.max_logprobs
+
+        source = args.chat_template and read_template(args.chat_template)
+        source = source or spec.chat_template or checkpoint.chat_template() or self.hf_tokenizer.chat_template
+        self._template = source and self._compile(source["default"] if isinstance(source, dict) else source)
+
+        generation = checkpoint.json("generation_config.json")
+        ends = generation.get("eos_token_id", spec.decoder.hf.eos_token_id)
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.hf_tokenizer.eos_token_id]
+        ends += map(spec.processor.hf.token_id, spec.stop_tokens)
+        self._end_tokens = frozenset(end for end in ends if end is not None and 0 <= end < self._vocabulary)
+        self.sampling_defaults: dict[str, Any] = {
+            name.replace("_new", ""): generation[name]
+            for name in _GENERATION_DEFAULTS
+            if generation.get(name) is not None and args.generation_config == "auto"
+        }
+
+    def request(self, prompt: Prompt | Chat, params: SamplingParams | None) -> Request:
+        with _failing_alone():
+            params = self._checked(SamplingParams(**self.sampling_defaults) if params is None else params)
+            fields = self._render(prompt) if isinstance(prompt, Chat) else as_fields(prompt)
+            salt = _salt(fields.get("cache_salt"))
+            items = split_images((fields.get("multi_modal_data") or {}).get("image"))
+            if len(items) > self.max_images:
+                raise InputError(f"{len(items)} images, but the limit is {self.max_images}; raise limit_mm_per_prompt")
+            images = self.planner.plan(items, self.planner.options(fields.get("mm_processor_kwargs")), salt)
+            text = fields.get("prompt")
+            tokens, placed = self._place(self._tokenize(text, fields.get("prompt_token_ids"), images), images)
+            return Request(
+                prompt=text and self.tokenizer.unescape(text),
+                tokens=tokens,
+                images=placed,
+                salt=salt,
+                params=params,
+                max_length=min(self.context, len(tokens) + (params.max_tokens or self.context)),
+                end_tokens=frozenset() if params.ignore_eos else self._end_tokens,
+            )
+
+    def image(self, item: object, options: dict[str, Any] | None) -> PlannedImage:
+        """An image to embed, planned as if it were alone in a prompt."""
+        with _failing_alone():
+            return self.planner.plan([item], self.planner.options(options), _salt(None))[0]
+
+    def _compile(self, source: str) -> ChatTemplate:
+        return ChatTemplate(source, self.hf_tokenizer, self.tokenizer, self.placeholder)
+
+    def _render(self, chat: Chat) -> dict[str, Any]:
+        template = self._compile(chat.chat_template) if chat.chat_template else self._template
+        if not template:
+            raise InputError("this checkpoint has no chat template; give one as chat_template")
+        text, images = template.render(chat)
+        return {
+            "prompt": text,
+            "multi_modal_data": {"image": images},
+            "mm_processor_kwargs": chat.mm_processor_kwargs,
+            "cache_salt": chat.cache_salt,
+        }
+
+    def _tokenize(self, text: Any, ids: Any, images: Sequence[PlannedImage]) -> list[int]:
+        if ids is not None:
+            ids = checked_ids(ids, self._vocabulary, "prompt_token_ids")
+            self._check_length(len(ids), 0)
+            return mark_images(ids, self.tokenizer.placeholder_ids, [image.plan.tokens for image in images])
+        if len(text) > _CHARACTERS_PER_TOKEN * self.context:
+            raise InputError(f"a prompt of {len(text)} characters cannot fit in max_model_len, {self.context} tokens")
+        return self.tokenizer.encode(text)
+
+    def _place(self, marked: list[int], images: Sequence[PlannedImage]) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        if (placeholders := marked.count(PLACEHOLDER)) != len(images):
+            raise InputError(
+                f"{len(images)} images, but {placeholders} placeholders; write {self.placeholder} once for each image"
+            )
+        of_images = sum(len(image.plan.tokens) for image in images)
+        self._check_length(len(marked) - placeholders + of_images, of_images)
+        tokens: list[int] = []
+        placed: list[PlacedImage] = []
+        for token in marked:
+            if token == PLACEHOLDER:
+                placed.append(PlacedImage(images[len(placed)], len(tokens)))
+                tokens += placed[-1].image.plan.tokens
+            else:
+                tokens.append(token)
+        if max(tokens) >= self._vocabulary:
+            raise InputError(f"the prompt holds token {max(tokens)}, but the model has only {self._vocabulary} tokens")
+        return tokens, tuple(placed)
+
+    def _check_length(self, length: int, of_images: int) -> None:
+        if length == 0:
+            raise InputError("the prompt is empty")
+        if length >= self.context:
+            share = f" ({of_images} for images)" if of_images else ""
+            raise InputError(
+                f"the prompt has {length} tokens{share}, but it and its answer must fit in {self.context}; "
+                "shorten it or raise max_model_len"
+            )
+
+    def _checked(self, params: SamplingParams) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params is a SamplingParams, not {type(params).__name__}")
+        checked_ids(params.stop_token_ids, self._vocabulary, "stop_token_ids")
+        checked_ids(params.logit_bias or (), self._vocabulary, "logit_bias")
+        for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+            if count and count > self._max_logprobs:
+                raise InputError(f"{name}={count}, but the limit is {self._max_logprobs}; raise max_logprobs")
+        return params.clone()
+
+
+def _salt(cache_salt: object) -> bytes:
+    if not isinstance(cache_salt, str | None):
+        raise InputError(f"cache_salt is a string, not {type(cache_salt).__name__}")
+    return hashlib.sha256(ascii(cache_salt).encode()).digest()
+
+
+@contextmanager
+def _failing_alone() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:
+        raise RequestError.wrap(error) from error

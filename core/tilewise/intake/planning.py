@@ -1,0 +1,75 @@
+"""From an image's header to its plan and its cache key."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewise.contract.errors import InputError
+from tilewise.contract.geometry import Size
+from tilewise.contract.plan import ImageEmbeddings, ImagePlan, Options, Slot
+from tilewise.contract.spec import ModelSpec
+from tilewise.intake import embeddings
+from tilewise.intake.images import ImageSource, open_image
+from tilewise.validation import explained
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedImage:
+    source: ImageSource | ImageEmbeddings
+    plan: ImagePlan
+    patches: int
+    salt: bytes  # its request's, for the keys of its tiles
+    key: bytes
+
+
+class Planner:
+    def __init__(self, spec: ModelSpec, defaults: Mapping[str, Any] | None) -> None:
+        self._processor = spec.processor
+        self._widths = [width for width in (spec.decoder.width, spec.feature_width) if width]
+        self._defaults = defaults or {}
+        # A request may ask for the checkpoint's own settings even where the engine's are cheaper.
+        choices = dict.fromkeys([self.options(None), self._processor.options_type()])
+        self.dummies: list[tuple[Size, Options, list[int]]] = [
+            (size, options, self._processor.plan(size, Slot(0, 1, options)).patches(self._processor.patch_size))
+            for options in choices
+            for size in self._processor.dummy_sizes(options)
+        ]
+        self.most_patches = max(sum(patches) for *_, patches in self.dummies)
+        self.largest_tile = max(max(patches) for *_, patches in self.dummies)
+
+    def options(self, given: Mapping[str, Any] | None) -> Options:
+        if not isinstance(given, Mapping | None):
+            raise InputError(f"mm_processor_kwargs is a dict, not {type(given).__name__}")
+        with explained(self._processor.options_type, "mm_processor_kwargs", InputError):
+            return self._processor.options_type.model_validate({**self._defaults, **(given or {})})
+
+    def plan(self, items: Sequence[object], options: Options, salt: bytes) -> list[PlannedImage]:
+        planned = []
+        for index, item in enumerate(items):
+            try:
+                planned.append(self._plan(item, Slot(index, len(items), options), salt))
+            except InputError as error:
+                if len(items) == 1:
+                    raise
+                raise InputError(f"image {index}: {error}") from error
+        return planned
+
+    def _plan(self, item: object, slot: Slot[Options], salt: bytes) -> PlannedImage:
+        source: ImageSource | ImageEmbeddings
+        if isinstance(item, ImageEmbeddings):
+            source, digest = embeddings.checked(item, self._widths)
+            plan = self._processor.plan_embeddings(source, slot)
+            if plan.rows != source.rows:
+                raise InputError(f"the embeddings have {source.rows} rows, but their image takes {plan.rows}")
+        else:
+            source = open_image(item)
+            plan, digest = self._processor.plan(source.size, slot), source.digest
+        patches = plan.patches(self._processor.patch_size)
+        if sum(patches) > self.most_patches or max(patches, default=0) > self.largest_tile:
+            raise InputError(
+                f"these options give the image {sum(patches)} patches, {max(patches)} in one tile, but memory was set "
+                f"aside for {self.most_patches} and {self.largest_tile}; give them to the engine as mm_processor_kwargs"
+            )
+        key = hashlib.sha256(salt + digest + repr(plan).encode()).digest()
+        return PlannedImage(source, plan, sum(patches), salt, key)

@@ -1,0 +1,42 @@
+"""Choosing a device and a precision, and getting numbers there."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tilewise_kernels as kernels
+
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise ValueError(f"device='cuda', but torch {torch.__version__} finds no GPU")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def choose_dtype(name: object, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        if device.type == "cuda":
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return torch.bfloat16 if kernels.has_fast_bfloat16() else torch.float32
+    dtype = _DTYPES.get(str(name).removeprefix("torch."))
+    if dtype is None:
+        raise ValueError(f"dtype={name!r} is not one of auto, {', '.join(_DTYPES)}")
+    return dtype
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A host tensor, an array or nested lists, on the device. From pinned memory the copy waits for nothing."""
+    host = (values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))).to(dtype)
+    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)

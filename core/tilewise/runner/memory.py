@@ -1,0 +1,66 @@
+"""How much memory there is, and how much a piece of work takes."""
+
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP_FILES = {  # by controller: the limit, the usage, and the part of it that the kernel can reclaim
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+}
+
+
+def usable(device: torch.device, utilization: float) -> int:
+    """The bytes that the engine may still take."""
+    if device.type == "cpu":
+        return int(utilization * min([psutil.virtual_memory().available, *container_room(Path("/"))]))
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return int(min(free * utilization, utilization * total - torch.cuda.memory_reserved(device)))
+
+
+def container_room(root: Path) -> Iterator[int]:
+    """What each control group around this process has left, in versions 1 and 2. psutil sees only the host."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit_file, usage_file, reclaimable = _CGROUP_FILES[controller]
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controller / each for each in (group, *group.parents)):
+            if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
+                stat = folder / "memory.stat"
+                sizes = dict(row.split() for row in stat.read_text().splitlines()) if stat.exists() else {}
+                used = int((folder / usage_file).read_text()) - sum(int(sizes.get(name, 0)) for name in reclaimable)
+                yield int(limit) - used
+
+
+def peak_during(device: torch.device, work: Callable[[], None]) -> int:
+    """The most bytes that `work` held at once."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        work()
+        return torch.cuda.max_memory_reserved(device) - before
+
+    process, done = psutil.Process(), threading.Event()
+    peak = before = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.002):
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        work()
+    finally:
+        done.set()
+        watcher.join()
+    return peak - before

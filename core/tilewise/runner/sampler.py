@@ -1,0 +1,148 @@
+"""From logits to tokens, in vLLM's order: bias, penalties, temperature, min_p, top_k, top_p."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tilewise.runner.device import upload
+from tilewise.sampling_params import SamplingParams
+
+
+class Draw(NamedTuple):
+    params: SamplingParams
+    entropy: tuple[int, int]  # the seed, and how many tokens came before; nothing else decides the random numbers
+    counts: Mapping[int, int]  # of the answer's tokens
+    seen: Collection[int]  # in the prompt or the answer
+    banned: Collection[int]
+
+
+class Scored(NamedTuple):
+    """A token. Its log-probability is the model's own, before any sampling setting, and is there only if asked for."""
+
+    token: int
+    logprob: float = 0.0
+    rank: int = 0
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Log-probabilities of one token in each row, and of the row's likeliest."""
+
+    ids: Tensor  # [rows, 1 + top]
+    logprobs: Tensor  # [rows, 1 + top]
+    ranks: Tensor  # [rows]
+
+    @staticmethod
+    def of(logits: Tensor, tokens: Tensor, top: int) -> "Scores":
+        logprobs = logits.log_softmax(-1)
+        ids = torch.cat([tokens[:, None], logprobs.topk(min(top, logits.shape[1])).indices], dim=1)
+        chosen = logprobs.gather(1, ids)
+        return Scores(ids, chosen, (logprobs > chosen[:, :1]).sum(-1) + 1)
+
+    def fetch(self) -> list[Scored]:
+        return [
+            Scored(ids[0], logprobs[0], rank, list(zip(ids[1:], logprobs[1:], strict=True)))
+            for ids, logprobs, rank in zip(self.ids.tolist(), self.logprobs.tolist(), self.ranks.tolist(), strict=True)
+        ]
+
+
+class Drawn:
+    """Tokens on the device, with a copy on its way to the host."""
+
+    def __init__(self, tokens: Tensor, finite: Tensor, scores: Scores | None, scored_rows: list[int]) -> None:
+        self.tokens, self._scored_rows = tokens, scored_rows
+        self._host = tokens.where(finite, -1).to("cpu", non_blocking=True)
+        self._scores = scores and Scores(*(t.to("cpu", non_blocking=True) for t in vars(scores).values()))
+        self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+
+    def fetch(self) -> list[Scored | None]:
+        """Waits for these tokens, but not for work launched since. None stands for a row that was not finite."""
+        if self._copied:
+            self._copied.synchronize()
+        scores = dict(zip(self._scored_rows, self._scores.fetch(), strict=True)) if self._scores else {}
+        return [None if id_ < 0 else scores.get(row) or Scored(id_) for row, id_ in enumerate(self._host.tolist())]
+
+
+@torch.inference_mode()
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:  # float32 [rows, vocabulary], left unchanged
+    adjusted = _adjust(logits, draws)
+    best, tokens = adjusted.max(-1)
+    if rows := [row for row, draw in enumerate(draws) if not draw.params.greedy]:
+        index = upload(rows, logits.device)
+        weights = _weights(adjusted[index] - best[index, None], [draws[row].params for row in rows])
+        tokens[index] = _race(weights, [draws[row].entropy for row in rows])
+    scores = None
+    if rows := [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]:
+        index = upload(rows, logits.device)
+        scores = Scores.of(logits[index], tokens[index], max(draws[row].params.logprobs or 0 for row in rows))
+    return Drawn(tokens, best.isfinite(), scores, rows)
+
+
+def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """Each setting touches few tokens, so each is a sparse update of the flattened logits."""
+    bias: dict[int, float] = {}
+    repetition: dict[int, float] = {}
+    penalty: dict[int, float] = {}
+    for row, (params, _, counts, seen, banned) in enumerate(draws):
+        base = row * logits.shape[1]
+        if params.logit_bias:
+            bias |= {base + token: max(-100.0, min(100.0, value)) for token, value in params.logit_bias.items()}
+        if banned:
+            bias |= {base + token: -math.inf for token in banned}
+        if params.repetition_penalty != 1:
+            repetition |= {base + token: params.repetition_penalty for token in seen}
+        if params.presence_penalty or params.frequency_penalty:
+            penalty |= {base + t: params.presence_penalty + params.frequency_penalty * n for t, n in counts.items()}
+    if not (bias or repetition or penalty):
+        return logits
+
+    flat = logits.flatten().clone()
+    for values, update in (
+        (bias, torch.add),
+        (repetition, lambda logit, by: torch.where(logit > 0, logit / by, logit * by)),
+        (penalty, torch.sub),
+    ):
+        if values:
+            index = upload(list(values), flat.device)
+            flat[index] = update(flat[index], upload(list(values.values()), flat.device, torch.float32))
+    return flat.view_as(logits)
+
+
+def _weights(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
+    """Probabilities relative to the likeliest token's, whose logit is 0; zero where a token is cut off."""
+    vocabulary = logits.shape[1]
+    settings = [(min(p.temperature, 1e30), p.min_p, p.top_p) for p in params]
+    temperature, floor, top_p = upload(settings, logits.device, torch.float32).split(1, dim=1)
+    weights = logits.div_(temperature).exp_()
+    if any(p.top_k > 0 or p.top_p < 1 for p in params):
+        # On a CPU, numpy's vectorised sort is many times faster than torch's, which also tracks indices.
+        ordered = torch.from_numpy(np.sort(weights.numpy())) if weights.is_cpu else weights.sort().values
+        kth = upload([[vocabulary - p.top_k if 0 < p.top_k < vocabulary else 0] for p in params], logits.device)
+        floor = floor.maximum(ordered.gather(1, kth))
+        mass = ordered.where(ordered >= floor, 0).cumsum(-1)
+        dropped = (mass <= (1 - top_p) * mass[:, -1:]).sum(-1, keepdim=True)
+        floor = floor.maximum(ordered.gather(1, dropped.clamp(max=vocabulary - 1)))
+    return weights.masked_fill_(weights < floor, 0)
+
+
+def _race(weights: Tensor, entropy: Sequence[tuple[int, int]]) -> Tensor:
+    """Draws a group of tokens, then a token in it, each as the winner of a race of exponential clocks.
+
+    Unlike a search of the cumulative sum, a race rarely changes its winner when rounding moves the weights a little.
+    In two levels it needs so few random numbers that the host can make them, the same for every device and batch.
+    """
+    rows, vocabulary = weights.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    clocks = [np.random.default_rng([seed % 2**64, at]).standard_exponential((2, side), "f") for seed, at in entropy]
+    between, within = upload(np.stack(clocks), weights.device, torch.float32).clamp(min=1e-30).unbind(1)
+    groups = F.pad(weights, (0, side * side - vocabulary)).view(rows, side, side)
+    group = (groups.sum(-1) / between).argmax(-1)
+    member = (groups[torch.arange(rows, device=weights.device), group] / within).argmax(-1)
+    return (group * side + member).clamp(max=vocabulary - 1)  # a row of NaN may choose the padding

@@ -1,0 +1,24 @@
+"""pydantic's findings, as errors that name the field, the value and the way out."""
+
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import BaseModel, ValidationError
+
+
+@contextmanager
+def explained(model: type[BaseModel], subject: str, error_type: type[Exception]) -> Iterator[None]:
+    """Turns a failure to validate `model` into `error_type`."""
+    try:
+        yield
+    except ValidationError as error:
+        findings = []
+        for finding in error.errors()[:3]:
+            field = ".".join(map(str, finding["loc"]))[:100]
+            message = finding["msg"].removeprefix("Value error, ")
+            if finding["type"] == "extra_forbidden":
+                findings.append(f"{field} is not supported; the options are: {', '.join(model.model_fields) or 'none'}")
+            else:
+                findings.append(f"{field}={reprlib.repr(finding['input'])}: {message}" if field else message)
+        raise error_type(f"{subject}: {'; '.join(findings)}") from None
