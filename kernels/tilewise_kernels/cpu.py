@@ -1,5 +1,7 @@
 """What this processor can do."""
 
+from functools import cache
+
 import torch
 
 
@@ -7,3 +9,13 @@ def has_fast_bfloat16() -> bool:
     """Whether the processor multiplies bfloat16 natively. Emulation is slower than float32."""
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+@cache
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix units, for which torch's own bfloat16 attention is tuned."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def is_x86() -> bool:
+    return torch.cpu.get_capabilities()["architecture"] == "x86_64"

@@ -1,9 +1,16 @@
 """The memory that holds keys and values."""
 
 import torch
+from torch import Tensor
 
 
 class KVCache:
+    """Each layer's keys and values, as [blocks, block_size, kv_heads, head_dim] views.
+
+    In memory, one head's part of a block is contiguous. On a CPU its keys are also transposed and float32, so that
+    decoding can read them in place without rounding its scores.
+    """
+
     def __init__(
         self,
         layers: int,
@@ -14,11 +21,29 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device | str,
     ) -> None:
-        self.block_size = block_size
-        shape = (blocks * block_size, kv_heads, head_dim)
-        self.keys = [torch.empty(shape, dtype=dtype, device=device) for _ in range(layers)]
-        self.values = [torch.empty(shape, dtype=dtype, device=device) for _ in range(layers)]
+        self.blocks, self.block_size, self.kv_heads, self.head_dim = blocks, block_size, kv_heads, head_dim
+        self.dtype, self.device, self.key_dtype = dtype, torch.device(device), _key_dtype(dtype, device)
+
+        # The system gives a page when it is first written, and its overcommit heuristic judges each allocation alone.
+        def allocate(order: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
+            shape = (blocks, block_size, kv_heads, head_dim)
+            return [torch.empty_permuted(shape, order, dtype=dtype, device=device) for _ in range(layers)]
+
+        self.keys = allocate((0, 2, 3, 1) if self.device.type == "cpu" else (0, 2, 1, 3), self.key_dtype)
+        self.values = allocate((0, 2, 1, 3), dtype)
 
     @staticmethod
-    def block_bytes(layers: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
-        return 2 * layers * block_size * kv_heads * head_dim * dtype.itemsize
+    def block_bytes(
+        layers: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device | str = "cpu",
+    ) -> int:
+        """The memory of one block in all layers. No device needs more than a CPU."""
+        return layers * block_size * kv_heads * head_dim * (_key_dtype(dtype, device).itemsize + dtype.itemsize)
+
+
+def _key_dtype(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
+    return torch.float32 if torch.device(device).type == "cpu" else dtype

@@ -5,21 +5,39 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewise_kernels import onednn
 from tilewise_kernels.activations import activate
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    matrix: Tensor
-    bias: Tensor | None
+    """A linear layer's parameters, in a form that only `linear` reads."""
+
+    matrix: Tensor  # [out, in]
+    bias: Tensor | None  # [out]
 
 
 def pack_weight(weight: Tensor, bias: Tensor | None) -> PackedWeight:
-    return PackedWeight(weight, bias)
+    """Prepare `weight`, [out, in], for `linear`. The result stands in for it: drop `weight` to hold one copy."""
+    matrix = weight.detach()
+    if onednn.supports(weight.device, weight.dtype):
+        matrix = onednn.pack(matrix)
+    return PackedWeight(matrix, None if bias is None else bias.detach().contiguous())
 
 
 def linear(x: Tensor, weight: PackedWeight, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-    y = F.linear(x, weight.matrix, weight.bias)
+    """Multiply `x`, [rows, in], by `weight`; then apply `activation` or add `residual`, [rows, out]."""
+    if activation is not None and residual is not None:
+        raise ValueError(f"linear got both the activation {activation!r} and a residual; pass at most one")
+    matrix, bias = weight.matrix, weight.bias
+    if not matrix.is_mkldnn:
+        y = F.linear(x, matrix, bias)
+    elif residual is not None:
+        return onednn.product_plus(x, matrix, bias, residual)
+    elif activation in onednn.POST_OPS:
+        return onednn.product(x, matrix, bias, onednn.POST_OPS[activation])
+    else:
+        y = onednn.product(x, matrix, bias)
     if activation is not None:
         return activate(y, activation)
     return y if residual is None else y.add_(residual)

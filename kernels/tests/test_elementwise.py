@@ -1,0 +1,56 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.activations import ACT2FN
+
+import tilewise_kernels as kernels
+
+quick = settings(derandomize=True, deadline=None, database=None, max_examples=40)
+dtypes = st.sampled_from([torch.float32, torch.bfloat16])
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def assert_rounded(got, exact, dtype):
+    assert got.dtype == dtype
+    tolerance = 4 * torch.finfo(dtype).eps
+    torch.testing.assert_close(got.double(), exact, rtol=tolerance, atol=tolerance)
+
+
+@quick
+@given(st.lists(st.integers(0, 3), max_size=2), st.integers(1, 70), st.sampled_from([0, 1e-3, 1, 1e4]), dtypes)
+def test_rms_norm_divides_by_the_root_mean_square(leading, width, size, dtype):
+    x, weight = (noise(*leading, width, dtype=dtype) + 1) * size, noise(width + 1, dtype=dtype)[1:]
+    exact = x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight.double()
+    assert_rounded(kernels.rms_norm(x, weight, 1e-5), exact, dtype)
+
+
+@pytest.mark.parametrize("activation", kernels.ACTIVATIONS)
+@pytest.mark.parametrize("rows", [0, 1, 7])
+def test_the_gate_is_transformers_activation_of_the_first_half(activation, rows):
+    x = noise(rows, 38)
+    exact = ACT2FN[activation](x[:, :19].double()) * x[:, 19:]
+    assert_rounded(kernels.gated_activation(x, activation), exact, torch.float32)
+    assert torch.equal(x, noise(rows, 38))
+
+
+@quick
+@given(st.integers(0, 5), st.integers(1, 3), st.integers(1, 40), st.sampled_from([1.0, 1.19]), dtypes)
+def test_rotation_turns_the_two_halves_as_complex_numbers(rows, heads, half, scale, dtype):
+    x, angles = noise(rows, heads + 1, 2 * half, dtype=dtype)[:, 1:], noise(rows, half) * 1000
+    turned = torch.complex(*x.double().chunk(2, -1)) * scale * torch.exp(1j * angles.double())[:, None]
+    got = kernels.rotate(x, kernels.rotation(angles, dtype, scale))
+    assert_rounded(got, torch.cat((turned.real, turned.imag), -1), dtype)
+
+
+@quick
+@given(st.integers(1, 5), st.integers(0, 9), st.integers(0, 9), dtypes)
+def test_patches_are_what_a_convolution_reads(patch, taller, wider, dtype):
+    tile = (noise(patch + taller, patch + wider, 3) * 999).long().to(torch.uint8)
+    scale, shift = torch.tensor([0.01, 0.02, 0.03]), torch.tensor([-1.0, -2.0, -3.0])
+    exact = F.unfold((tile * scale + shift).permute(2, 0, 1), patch, stride=patch).T
+    assert torch.equal(kernels.patchify(tile, patch, scale, shift, dtype), exact.to(dtype))

@@ -1,0 +1,96 @@
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.activations import ACT2FN
+
+import tilewise_kernels as kernels
+from tilewise_kernels import cpu, onednn
+
+x86_only = pytest.mark.skipif(not cpu.is_x86(), reason="oneDNN is used on x86-64 only")
+
+
+@pytest.fixture
+def unchecked():
+    onednn._works.cache_clear()
+    yield
+    onednn._works.cache_clear()
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(
+    rows=st.sampled_from([0, 1, 2, 31, 65]),
+    inputs=st.sampled_from([1, 3, 64, 147]),
+    outputs=st.sampled_from([1, 17, 64, 130]),
+    biased=st.booleans(),
+    then=st.sampled_from([None, "residual", *kernels.ACTIVATIONS]),
+    strided=st.booleans(),
+    packed=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_linear_is_the_product_then_the_activation_or_the_residual(
+    rows, inputs, outputs, biased, then, strided, packed, dtype
+):
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape, scale=1.0):
+        values = (torch.randn(*shape, 2, generator=generator) * scale).to(dtype)[..., 0]
+        return values if strided else values.contiguous()
+
+    x, weight, residual = noise(rows, inputs), noise(outputs, inputs, scale=inputs**-0.5), noise(rows, outputs)
+    bias = noise(outputs) if biased else None
+    before = x.clone(), residual.clone()
+    prepared = kernels.pack_weight(weight, bias) if packed else kernels.PackedWeight(weight, bias)
+
+    exact = x.double() @ weight.double().T + (bias if biased else 0)
+    if then == "residual":
+        got, exact = kernels.linear(x, prepared, residual=residual), exact + residual
+    else:
+        got, exact = kernels.linear(x, prepared, then), ACT2FN[then or "linear"](exact)
+
+    assert got.dtype == dtype
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(got.double(), exact, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close((x, residual), before, rtol=0, atol=0)
+
+
+def test_an_activation_with_a_residual_is_refused():
+    with pytest.raises(ValueError, match="'relu' and a residual"):
+        kernels.linear(torch.ones(1, 2), kernels.pack_weight(torch.eye(2), None), "relu", torch.ones(1, 2))
+
+
+def test_meta_weights_give_meta_results():
+    weight = kernels.pack_weight(torch.empty(5, 3, device="meta"), torch.empty(5, device="meta"))
+    y = kernels.linear(torch.empty(2, 3, device="meta"), weight, "gelu")
+    assert (y.shape, y.device.type) == ((2, 5), "meta")
+
+
+@x86_only
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_are_packed_and_their_plain_memory_is_let_go(dtype):
+    if dtype == torch.bfloat16 and not kernels.has_fast_bfloat16():
+        pytest.skip("this processor has no bfloat16")
+    weight = torch.nn.Parameter(torch.ones(8, 8, dtype=dtype))
+    memory = weakref.ref(weight.untyped_storage())
+    packed = kernels.pack_weight(weight, None)
+    del weight
+    assert packed.matrix.is_mkldnn
+    assert memory() is None
+
+
+@x86_only
+@pytest.mark.parametrize("broken", [lambda x, *_: torch.zeros(len(x), 40), lambda *_: torch.ops.mkldnn.absent])
+def test_a_private_operation_that_is_wrong_or_absent_is_not_used(broken, monkeypatch, unchecked):
+    monkeypatch.setattr(onednn, "product", broken)
+    x = torch.arange(6.0).view(2, 3)
+    assert torch.equal(kernels.linear(x, kernels.pack_weight(torch.eye(3), None)), x)
+
+
+@pytest.mark.parametrize(
+    ("feature", "fast"), [("avx512_bf16", True), ("amx_bf16", True), ("bf16", True), ("avx512_bw", False)]
+)
+def test_only_native_bfloat16_counts_as_fast(feature, fast, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False, feature: True})
+    assert kernels.has_fast_bfloat16() is fast

@@ -1,0 +1,93 @@
+"""A step's plan, and the attention that follows it in each layer."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilewise_kernels import sigmoid_attention
+from tilewise_kernels.kv_cache import KVCache
+from tilewise_kernels.paged import in_place
+from tilewise_kernels.paged.by_head import ByHead
+from tilewise_kernels.paged.gathered import Gathered
+from tilewise_kernels.paged.groups import Group, Span
+from tilewise_kernels.paged.path import Attend, Path
+
+# The bytes that one group may use while it runs, and that all groups' indices and masks may hold between layers.
+_WORKSPACE = 128 * 2**20
+_PREPARED = 64 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class PagedBatch:
+    """Where a step's tokens go in the cache, and how their attention is shared out."""
+
+    slots: tuple[Tensor, ...]  # each row's block, and its offset there
+    groups: list[tuple[Tensor, Attend]]  # some rows, and what computes them
+
+    @classmethod
+    def build(
+        cls,
+        cache: KVCache,
+        query_heads: int,
+        starts: Sequence[int],
+        lengths: Sequence[int],
+        tables: Sequence[Sequence[int]],
+    ) -> Self:
+        """Plan a step in which sequence `i` brings `lengths[i]` tokens from position `starts[i]` on.
+
+        The batch's rows are those tokens, in that order. `tables[i]` lists the sequence's blocks.
+        """
+        size = cache.block_size
+        slots: list[int] = []
+        spans: defaultdict[type[Path], list[Span]] = defaultdict(list)
+        for number, (start, length, table) in enumerate(zip(starts, lengths, tables, strict=True)):
+            span = Span(len(slots), length, start + length, table)
+            if span.context > len(table) * size:
+                raise ValueError(
+                    f"sequence {number}: {span.context} tokens, but its {len(table)} blocks hold {len(table) * size};"
+                    " give it more blocks"
+                )
+            if length:
+                slots += [table[position // size] * size + position % size for position in range(start, span.context)]
+                spans[_choose_path(cache, query_heads, span)].append(span)
+
+        groups: list[tuple[Tensor, Attend]] = []
+        room = _PREPARED
+        for kind, members in spans.items():
+            path = kind(cache, query_heads, _WORKSPACE)
+            for group in path.groups(members):
+                room -= len(group) * path.prepared_bytes(group.length, group.context)
+                attend = path.prepare(group) if room >= 0 else partial(_prepare_and_attend, path, group)
+                groups.append((torch.from_numpy(group.rows()).to(cache.device), attend))
+        places = np.divmod(np.array(slots, np.int64), size)
+        return cls(tuple(torch.from_numpy(indices).to(cache.device) for indices in places), groups)
+
+
+def paged_attention(q: Tensor, k: Tensor, v: Tensor, cache: KVCache, layer: int, batch: PagedBatch) -> Tensor:
+    """Store `k` and `v`, [rows, kv_heads, head_dim], then attend causally with `q`, [rows, heads, head_dim]."""
+    keys, values = cache.keys[layer], cache.values[layer]
+    keys.index_put_(batch.slots, k.type_as(keys))
+    values.index_put_(batch.slots, v)
+    if len(batch.groups) == 1:
+        return batch.groups[0][1](q, keys, values)
+    out = q.new_empty(q.shape)
+    for rows, attend in batch.groups:
+        out.index_copy_(0, rows, attend(q, keys, values))
+    return out
+
+
+def _choose_path(cache: KVCache, query_heads: int, span: Span) -> type[Path]:
+    if span.length <= in_place.MAX_LENGTH and cache.device.type == "cpu":
+        return in_place.InPlace
+    scores = span.length * span.context * query_heads // cache.kv_heads
+    return ByHead if sigmoid_attention.pays(cache.device, cache.dtype, scores) else Gathered
+
+
+def _prepare_and_attend(path: Path, group: Group, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    return path.prepare(group)(q, keys, values)
