@@ -15,3 +15,4 @@ from .outputs import Logprob as Logprob
 from .outputs import RequestOutput as RequestOutput
 from .sampling_params import RequestOutputKind as RequestOutputKind
 from .sampling_params import SamplingParams as SamplingParams
+from .sampling_params import StructuredOutputsParams as StructuredOutputsParams

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from tilewise.contract.errors import InputError
 from tilewise.validation import explained
 
+_Phrases = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=256)]
+
 
 class RequestOutputKind(Enum):
     """What each output of a stream holds."""
@@ -15,6 +17,28 @@ class RequestOutputKind(Enum):
     CUMULATIVE = 0
     DELTA = 1
     FINAL_ONLY = 2
+
+
+class StructuredOutputsParams(BaseModel):
+    """Exactly one form that the answer must have."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    json_schema: str | dict[str, Any] | None = Field(None, alias="json")  # a field named `json` would hide a method
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = None  # Lark or GBNF
+
+    def __init__(self, **fields: Any) -> None:
+        with explained(StructuredOutputsParams, "structured_outputs", InputError):
+            super().__init__(**fields)
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if sum(value is not None and value is not False for _, value in self) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
 
 
 class SamplingParams(BaseModel):
@@ -32,11 +56,14 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, gt=0)
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = Field(None, min_length=1)
+    bad_words: _Phrases = []
+    structured_outputs: StructuredOutputsParams | None = None
     seed: int | None = None
 
     max_tokens: PositiveInt | None = 16
     min_tokens: NonNegativeInt = 0
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=256)
+    stop: _Phrases = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
 
@@ -57,7 +84,7 @@ class SamplingParams(BaseModel):
     def greedy(self) -> bool:
         return self.temperature < 1e-5 or self.top_k == 1
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
     def _as_list(cls, value: object) -> object:
         return [] if value is None else [value] if isinstance(value, str) else value

@@ -18,7 +18,8 @@ def explained(model: type[BaseModel], subject: str, error_type: type[Exception])
             field = ".".join(map(str, finding["loc"]))[:100]
             message = finding["msg"].removeprefix("Value error, ")
             if finding["type"] == "extra_forbidden":
-                findings.append(f"{field} is not supported; the options are: {', '.join(model.model_fields) or 'none'}")
+                known = ", ".join(known.alias or name for name, known in model.model_fields.items())
+                findings.append(f"{field} is not supported; the options are: {known or 'none'}")
             else:
                 findings.append(f"{field}={reprlib.repr(finding['input'])}: {message}" if field else message)
         raise error_type(f"{subject}: {'; '.join(findings)}") from None

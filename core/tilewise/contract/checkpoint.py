@@ -9,6 +9,7 @@ from typing import Any
 import huggingface_hub
 import transformers
 from huggingface_hub.errors import HFValidationError
+from tqdm import tqdm
 
 from tilewise.contract.errors import CheckpointError
 
@@ -80,10 +81,18 @@ class Checkpoint:
             raise CheckpointError(f"the {what} of {self.name} does not load: {error}") from error
 
 
+class _Silent(tqdm):  # type: ignore[type-arg]
+    """No progress bar for the small files that are checked at every start."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"disable": True})
+
+
 def _folder(name: str, revision: str | None, patterns: list[str]) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        bar: Any = _Silent if patterns is _METADATA else None
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
     except (OSError, HFValidationError) as error:
         raise CheckpointError(f"{name} is neither a folder nor a hub model within reach: {error}") from error

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from tilewise.contract.errors import RequestError
+from tilewise.contract.errors import InputError, RequestError
 from tilewise.contract.plan import ImageEmbeddings
 from tilewise.contract.processor import MultiModalProcessor
 from tilewise.engine.blocks import BlockPool
@@ -28,6 +28,8 @@ from tilewise.runner.sampler import Drawn, sample
 
 Work: TypeAlias = Request | PlannedImage  # an image alone is one to embed
 Result: TypeAlias = RequestOutput | ImageEmbeddings | RequestError  # a RequestOutput holds only what is new
+
+_NOTHING_TO_DRAW = "no token can be drawn: the sampling parameters forbid them all, or the input overflows the dtype"
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ class Engine:
                 if generation.finished:
                     continue
                 if scored is None:
-                    self._fail(generation.request_id, RequestError("its logits are not finite; try a wider dtype"))
+                    self._fail(generation.request_id, InputError(_NOTHING_TO_DRAW))
                 else:
                     self._stats.generated_tokens += 1
                     self._report(generation, generation.accept(scored))

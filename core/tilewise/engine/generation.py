@@ -36,6 +36,7 @@ class Generation(Sequence):
         self._counts: Counter[int] = Counter()
         self._seen = set(request.tokens) if params.repetition_penalty != 1 else set()
         self._cumulative_logprob = 0.0
+        self._guide = request.guide and request.guide.copy()
 
     def piece(self, start: int, end: int, ready: Mapping[bytes, Tensor]) -> Piece:
         """The runner's input for the tokens from `start` to `end`."""
@@ -60,8 +61,12 @@ class Generation(Sequence):
 
     def draw(self) -> Draw:
         params, drawn = self.request.params, len(self.tokens) - self.prompt_length
-        banned = self._stop_tokens if drawn < params.min_tokens else ()
-        return Draw(params, (self._seed, drawn), self._counts, self._seen, banned)
+        banned = [*self._stop_tokens] if drawn < params.min_tokens else []
+        for *beginning, last in self.request.bad_words:
+            if len(beginning) <= drawn and self.tokens[len(self.tokens) - len(beginning) :] == beginning:
+                banned.append(last)
+        allowed = self._guide and self._guide.allowed()
+        return Draw(params, (self._seed, drawn), self._counts, self._seen, banned, allowed)
 
     def accept(self, scored: Scored) -> CompletionOutput:
         """Takes the next token, and returns what it adds to the answer."""
@@ -70,6 +75,8 @@ class Generation(Sequence):
         self.pending, self.pending_token = False, None
         self._counts[token] += 1
         self._seen.add(token)
+        if self._guide:
+            self._guide.accept(token)
         delta = CompletionOutput(self.index, token_ids=[token])
         if params.logprobs is not None:
             self._cumulative_logprob += scored.logprob

@@ -102,7 +102,7 @@ class ImageQueue:
                 room -= image.patches + image.plan.rows
                 if room < 0 and jobs:
                     break
-                jobs[image.key] = self._jobs.pop(image.key, None) or self._start(image)
+                jobs[image.key] = self._jobs.pop(image.key) if image.key in self._jobs else self._start(image)
             window.append(image)
         for unwanted in self._jobs.values():
             if unwanted.tiles:

@@ -11,6 +11,7 @@ from tilewise.contract.spec import ModelSpec
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.chat import Chat, ChatTemplate, read_template
 from tilewise.intake.embeddings import split_images
+from tilewise.intake.grammar import Grammars
 from tilewise.intake.planning import PlannedImage, Planner
 from tilewise.intake.prompts import Prompt, as_fields, checked_ids, mark_images
 from tilewise.intake.request import PlacedImage, Request
@@ -42,6 +43,7 @@ class Intake:
         ends = [*(ends if isinstance(ends, list) else [ends]), self.hf_tokenizer.eos_token_id]
         ends += map(spec.processor.hf.token_id, spec.stop_tokens)
         self._end_tokens = frozenset(end for end in ends if end is not None and 0 <= end < self._vocabulary)
+        self._grammars = Grammars(self.hf_tokenizer, self._vocabulary, self._end_tokens)
         self.sampling_defaults: dict[str, Any] = {
             name.replace("_new", ""): generation[name]
             for name in _GENERATION_DEFAULTS
@@ -67,6 +69,8 @@ class Intake:
                 params=params,
                 max_length=min(self.context, len(tokens) + (params.max_tokens or self.context)),
                 end_tokens=frozenset() if params.ignore_eos else self._end_tokens,
+                bad_words=tuple(ids for word in params.bad_words for ids in self.tokenizer.spellings(word)),
+                guide=params.structured_outputs and self._grammars.compile(params.structured_outputs),
             )
 
     def image(self, item: object, options: dict[str, Any] | None) -> PlannedImage:
@@ -132,6 +136,7 @@ class Intake:
             raise InputError(f"sampling_params is a SamplingParams, not {type(params).__name__}")
         checked_ids(params.stop_token_ids, self._vocabulary, "stop_token_ids")
         checked_ids(params.logit_bias or (), self._vocabulary, "logit_bias")
+        checked_ids(params.allowed_token_ids or (), self._vocabulary, "allowed_token_ids")
         for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
             if count and count > self._max_logprobs:
                 raise InputError(f"{name}={count}, but the limit is {self._max_logprobs}; raise max_logprobs")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tilewise.intake.grammar import Guide
 from tilewise.intake.planning import PlannedImage
 from tilewise.sampling_params import SamplingParams
 
@@ -28,3 +29,5 @@ class Request:
     params: SamplingParams
     max_length: int  # of the prompt and an answer together
     end_tokens: frozenset[int]  # the model's own, or none under `ignore_eos`
+    bad_words: tuple[tuple[int, ...], ...]
+    guide: Guide | None  # at the start of its grammar; each answer takes a copy

@@ -5,11 +5,13 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, decoders
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tilewise.contract.errors import InputError
 
 PLACEHOLDER = -1  # stands for an image among token ids
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class PromptTokenizer:
@@ -26,8 +28,8 @@ class PromptTokenizer:
         self._start_token: str | None = hf_tokenizer.bos_token
         self.placeholder_ids: list[int] = self._backend.encode(placeholder, add_special_tokens=False).ids
 
-        added = self._backend.get_added_tokens_decoder()
-        controls = {token.content: (token, id_) for id_, token in added.items() if token.special}
+        self._added = self._backend.get_added_tokens_decoder()
+        controls = {token.content: (token, id_) for id_, token in self._added.items() if token.special}
         plain = AddedToken(placeholder, normalized=False)
         controls[placeholder] = (controls[placeholder][0] if placeholder in controls else plain, PLACEHOLDER)
 
@@ -68,6 +70,21 @@ class PromptTokenizer:
         # Unlike `encode`, this releases the GIL.
         [encoding] = self._backend.encode_batch_fast([aliased], add_special_tokens=not started)
         return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
+
+    def spellings(self, word: str) -> set[tuple[int, ...]]:
+        """A word's tokens at the start of a text and after a space."""
+        encodings = self._backend.encode_batch_fast([word.lstrip(), f" {word.lstrip()}"], add_special_tokens=False)
+        return {tuple(encoding.ids) for encoding in encodings if encoding.ids}
+
+    def token_bytes(self, id_: int) -> bytes:
+        """The UTF-8 of a token, which may be part of a character."""
+        piece = None if id_ in self._real_ids else self._backend.id_to_token(id_)
+        if piece is None or id_ in self._added:
+            return (piece or "").encode()
+        if isinstance(self._backend.decoder, decoders.ByteLevel):
+            return bytes(_BYTE_OF[character] for character in piece)
+        byte = re.fullmatch(r"<0x(..)>", piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace("\u2581", " ").encode()
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """A model's vocabulary may be padded beyond its tokenizer's. Those ids have no text."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,6 +21,7 @@ class Draw(NamedTuple):
     counts: Mapping[int, int]  # of the answer's tokens
     seen: Collection[int]  # in the prompt or the answer
     banned: Collection[int]
+    allowed: NDArray[np.bool_] | None = None  # [vocabulary or more], from a grammar
 
 
 class Scored(NamedTuple):
@@ -72,7 +74,7 @@ class Drawn:
 
 @torch.inference_mode()
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:  # float32 [rows, vocabulary], left unchanged
-    adjusted = _adjust(logits, draws)
+    adjusted = _restrict(_adjust(logits, draws), draws)
     best, tokens = adjusted.max(-1)
     if rows := [row for row, draw in enumerate(draws) if not draw.params.greedy]:
         index = upload(rows, logits.device)
@@ -90,7 +92,7 @@ def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     bias: dict[int, float] = {}
     repetition: dict[int, float] = {}
     penalty: dict[int, float] = {}
-    for row, (params, _, counts, seen, banned) in enumerate(draws):
+    for row, (params, _, counts, seen, banned, _) in enumerate(draws):
         base = row * logits.shape[1]
         if params.logit_bias:
             bias |= {base + token: max(-100.0, min(100.0, value)) for token, value in params.logit_bias.items()}
@@ -113,6 +115,23 @@ def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
             index = upload(list(values), flat.device)
             flat[index] = update(flat[index], upload(list(values.values()), flat.device, torch.float32))
     return flat.view_as(logits)
+
+
+def _restrict(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    rows = [row for row, draw in enumerate(draws) if draw.allowed is not None or draw.params.allowed_token_ids]
+    if not rows:
+        return logits
+    forbidden = np.zeros((len(rows), logits.shape[1]), bool)
+    for mask, draw in zip(forbidden, (draws[row] for row in rows), strict=True):
+        if draw.params.allowed_token_ids:
+            mask[:] = True
+            mask[draw.params.allowed_token_ids] = False
+        if draw.allowed is not None:
+            mask |= ~draw.allowed[: len(mask)]
+    index = upload(rows, logits.device)
+    return logits.index_put(
+        (index,), logits[index].masked_fill_(upload(forbidden, logits.device, torch.bool), -math.inf)
+    )
 
 
 def _weights(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
