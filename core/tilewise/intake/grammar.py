@@ -69,6 +69,6 @@ def _grammar(params: StructuredOutputsParams) -> str:
         raise ValueError(f"it has {len(text)} characters, but the limit is {MAX_GRAMMAR_CHARACTERS}")
     if schema is not None:
         return llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_LAYOUT)
-    return llguidance.grammar_from(
-        "regex" if params.regex is not None else "choice" if params.choice else "grammar", text
-    )
+    if params.regex is not None:  # whoever writes \d wants 0 to 9, not every script's digits
+        return llguidance.LLMatcher.grammar_from_lark(f"start: /{llguidance.regex_to_lark(text, 'd')}/")
+    return llguidance.grammar_from("choice" if params.choice else "grammar", text)
