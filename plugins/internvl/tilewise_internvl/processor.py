@@ -1,0 +1,116 @@
+"""An image is stretched to the grid of tiles that is nearest to its shape, and cut. A thumbnail comes last."""
+
+from dataclasses import dataclass
+
+import PIL.Image
+from PIL.Image import Image
+from pydantic import Field
+from torch import Tensor
+from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optimal_tiled_canvas
+
+from tilewise.contract import (
+    Checkpoint,
+    Grid,
+    HFProcessor,
+    ImageEmbeddings,
+    ImagePlan,
+    InputError,
+    MultiModalProcessor,
+    Options,
+    Size,
+    Slot,
+)
+from tilewise.layers import as_tile, cut_tiles
+from tilewise_internvl.config import Config
+from tilewise_internvl.tokenizer import load_tokenizer
+
+START, ROW, END = "<img>", "<IMG_CONTEXT>", "</img>"
+_MOST_TILES = 128  # they would fill a context of 32768 tokens
+_LARGEST_SQUARE = 16384  # pixels a side; the authors' code takes 1 GiB to pad an image to this
+_STRIP = 128  # pixels
+
+
+class InternVLOptions(Options):
+    """The authors call a tile a patch."""
+
+    min_dynamic_patch: int | None = Field(None, ge=1, le=_MOST_TILES)
+    max_dynamic_patch: int | None = Field(None, ge=1, le=_MOST_TILES)
+    dynamic_image_size: bool | None = None
+
+
+@dataclass(frozen=True)
+class InternVLPlan(ImagePlan):
+    grid: Grid
+    padded: bool  # to a square, in place of being stretched
+
+
+class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
+    options_type = InternVLOptions
+
+    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+        self.config = config
+        super().__init__(checkpoint)
+        self.placeholder = "<image>" if config.native else ROW
+        self.patch_size = config.tower.patch_size
+        self.side: int = self.hf.image_processor.size.height
+        self.rows_per_tile = config.tower.positions // config.merge**2
+        self.start_token, self.row_token, self.end_token = map(self.hf.token_id, (START, ROW, END))
+
+    def hf_processor(self) -> HFProcessor:
+        tokenizer = load_tokenizer(self.checkpoint) if self.config.native else self.checkpoint.load_tokenizer()
+        return HFProcessor(self.config.image_processor, tokenizer)
+
+    def plan(self, size: Size, slot: Slot[InternVLOptions]) -> InternVLPlan:
+        settings, tile = self.hf.image_processor, Size(self.side, self.side)
+        limits = self._tile_limits(slot.options)
+        columns, rows = get_optimal_tiled_canvas((size.height, size.width), tile, *limits) if limits else (1, 1)
+        grid = Grid(rows, columns)
+        count = grid.area + (settings.use_thumbnail and grid.area > 1)
+        padded = settings.pad2square and not limits  # the authors pad after they cut, when tiles are square already
+        return InternVLPlan((tile,) * count, self._tokens(count * self.rows_per_tile), self.row_token, grid, padded)
+
+    def tiles(self, image: Image, plan: InternVLPlan) -> list[Tensor]:
+        resample, tile = self.hf.image_processor.resample, plan.tiles[0]
+        if plan.padded:
+            return [as_tile(self._padded(image))]
+        crops = cut_tiles(image.resize(plan.grid.size(self.side), resample), tile)
+        return crops if len(crops) == len(plan.tiles) else [*crops, as_tile(image.resize(tile, resample))]
+
+    def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[InternVLOptions]) -> ImagePlan:
+        if item.rows % self.rows_per_tile:
+            raise InputError(
+                f"the embeddings have {item.rows} rows, but a tile has {self.rows_per_tile}; give whole tiles"
+            )
+        return ImagePlan((), self._tokens(item.rows), self.row_token)
+
+    def dummy_sizes(self, options: InternVLOptions) -> list[Size]:
+        _, most = self._tile_limits(options) or (1, 1)
+        return [Grid(1, most).size(self.side)]
+
+    def _tokens(self, rows: int) -> tuple[int, ...]:
+        return (self.start_token, *[self.row_token] * rows, self.end_token)
+
+    def _tile_limits(self, options: InternVLOptions) -> tuple[int, int] | None:
+        """The fewest and the most tiles in a grid, or None if the image is not cut."""
+        settings = self.hf.image_processor
+        if not (settings.crop_to_patches if options.dynamic_image_size is None else options.dynamic_image_size):
+            return None
+        fewest = options.min_dynamic_patch or settings.min_patches
+        most = options.max_dynamic_patch or settings.max_patches
+        if fewest > most:
+            raise InputError(f"min_dynamic_patch is {fewest}, but max_dynamic_patch is only {most}; change one")
+        return fewest, most
+
+    def _padded(self, image: Image) -> Image:
+        """Pillow resizes each line first, so narrowing the square a strip at a time gives the same pixels."""
+        resample = self.hf.image_processor.resample
+        colour = tuple(int(255 * mean) for mean in self.hf.image_processor.image_mean)
+        edge = min(max(image.size), _LARGEST_SQUARE)
+        width, height = (max(1, side * edge // max(image.size)) for side in image.size)
+        image = image.resize((width, height), resample) if max(image.size) > edge else image
+        narrow = PIL.Image.new("RGB", (self.side, edge))
+        for top in range(0, edge, _STRIP):
+            strip = PIL.Image.new("RGB", (edge, _STRIP), colour)
+            strip.paste(image, ((edge - width) // 2, (edge - height) // 2 - top))
+            narrow.paste(strip.resize((self.side, _STRIP), resample), (0, top))
+        return narrow.resize((self.side, self.side), resample)
