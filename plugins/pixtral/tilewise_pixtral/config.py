@@ -1,0 +1,173 @@
+"""The model's settings, from transformers' config.json or from Mistral's params.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+from transformers import MistralConfig
+
+from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig
+from tilewise.layers import ViTConfig
+
+_EPS = 1e-5  # of the vision tower's norms, which neither layout records
+_TRANSFORMERS_WEIGHTS = ("model.safetensors*", "pytorch_model.bin*")  # or their indexes
+
+
+@dataclass(frozen=True)
+class PixtralConfig:
+    layout: Literal["transformers", "mistral"]
+    decoder: DecoderConfig
+    tower: ViTConfig
+    rope_theta: float
+    longest_edge: int
+    norm_eps: float | None  # of the norm after the tower, if there is one
+    merge: int | None  # the side of the squares of patches that the merger joins, if there is one
+    projector_activation: str
+    projector_bias: bool
+    token_ids: Mapping[str, int | None]  # of the image tokens, as far as the config states them
+
+    @property
+    def cell(self) -> int:
+        """The side, in pixels, of the square that one row stands for."""
+        return self.tower.patch_size * (self.merge or 1)
+
+
+def read_config(checkpoint: Checkpoint) -> PixtralConfig:
+    """Of a repository with both layouts, the one whose weights are loaded: transformers' if they are there."""
+    params = checkpoint.json("params.json")
+    converted = checkpoint.config and any(any(checkpoint.folder.glob(files)) for files in _TRANSFORMERS_WEIGHTS)
+    return _from_params(params) if params and not converted else _from_transformers(checkpoint.load_config())
+
+
+def _from_transformers(config: Any) -> PixtralConfig:
+    vision, merges = config.vision_config, config.model_type == "mistral3"
+    for name, value, supported in [
+        ("vision_config.model_type", vision.model_type, "pixtral"),
+        ("vision_feature_layer", config.vision_feature_layer, -1),
+        ("vision_feature_select_strategy", "full" if merges else config.vision_feature_select_strategy, "full"),
+    ]:
+        if value != supported:
+            raise CheckpointError(f"config.json has {name}={value!r}, but only {supported!r} is supported")
+    return PixtralConfig(
+        layout="transformers",
+        decoder=DecoderConfig.from_hf(config.text_config, tied=config.tie_word_embeddings),
+        tower=_tower(vision, vision.hidden_act),
+        rope_theta=vision.rope_parameters["rope_theta"],
+        longest_edge=vision.image_size,
+        norm_eps=config.text_config.rms_norm_eps if merges else None,
+        merge=config.spatial_merge_size if merges else None,
+        projector_activation=config.projector_hidden_act,
+        projector_bias=config.multimodal_projector_bias,
+        token_ids={"image_token": config.image_token_id},
+    )
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, settings: Any) -> Any:
+        """Mistral's tools write null for each feature that is off."""
+        return {k: v for k, v in settings.items() if v is not None} if isinstance(settings, dict) else settings
+
+
+class _VisionParams(_Settings):
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_channels: Literal[3] = 3
+    patch_size: PositiveInt
+    image_size: PositiveInt
+    max_image_size: PositiveInt | None = None
+    rope_theta: float = 1e4
+    add_pre_mm_projector_layer_norm: bool = False
+    mm_projector_id: Literal["", "patch_merge"] = ""
+    spatial_merge_size: PositiveInt = 1
+    adapter_bias: bool = True
+    image_token_id: int | None = None
+    image_break_token_id: int | None = None
+    image_end_token_id: int | None = None
+
+
+class _Params(_Settings):
+    """The defaults are mistral-inference's."""
+
+    model_type: Literal["transformer"] = "transformer"
+    dim: PositiveInt
+    hidden_dim: PositiveInt
+    n_layers: PositiveInt
+    n_heads: PositiveInt
+    n_kv_heads: PositiveInt
+    head_dim: PositiveInt
+    vocab_size: PositiveInt
+    norm_eps: float
+    rope_theta: float = 1e6
+    max_position_embeddings: PositiveInt = 128_000
+    max_seq_len: PositiveInt | None = None
+    max_batch_size: int = 0  # sizes mistral-inference's cache, and is no part of the model
+    sliding_window: PositiveInt | None = None
+    tied_embeddings: bool = False
+    vision_encoder: _VisionParams
+
+
+def _from_params(settings: Mapping[str, Any]) -> PixtralConfig:
+    try:
+        params = _Params.model_validate(settings)
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, fault['loc']))} ({fault['msg']})" for fault in error.errors())
+        raise CheckpointError(f"params.json has settings that are not supported: {'; '.join(faults)}") from error
+    vision = params.vision_encoder
+    if vision.spatial_merge_size > 1 and not vision.mm_projector_id:
+        raise CheckpointError("params.json has a spatial_merge_size, which needs mm_projector_id='patch_merge'")
+    text = MistralConfig(
+        hidden_size=params.dim,
+        intermediate_size=params.hidden_dim,
+        num_hidden_layers=params.n_layers,
+        num_attention_heads=params.n_heads,
+        num_key_value_heads=params.n_kv_heads,
+        head_dim=params.head_dim,
+        vocab_size=params.vocab_size,
+        rms_norm_eps=params.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": params.rope_theta},
+        max_position_embeddings=params.max_seq_len or params.max_position_embeddings,
+        sliding_window=params.sliding_window,
+    )
+    return PixtralConfig(
+        layout="mistral",
+        decoder=DecoderConfig.from_hf(text, tied=params.tied_embeddings),
+        tower=_tower(vision, "silu"),
+        rope_theta=vision.rope_theta,
+        longest_edge=vision.max_image_size or vision.image_size,
+        norm_eps=_EPS if vision.add_pre_mm_projector_layer_norm else None,
+        merge=vision.spatial_merge_size if vision.mm_projector_id else None,
+        projector_activation="gelu",
+        projector_bias=vision.adapter_bias,
+        token_ids={
+            "image_token": vision.image_token_id,
+            "image_break_token": vision.image_break_token_id,
+            "image_end_token": vision.image_end_token_id,
+        },
+    )
+
+
+def _tower(vision: Any, activation: str) -> ViTConfig:
+    return ViTConfig(
+        width=vision.hidden_size,
+        mlp_width=vision.intermediate_size,
+        layers=vision.num_hidden_layers,
+        heads=vision.num_attention_heads,
+        patch_size=vision.patch_size,
+        activation=activation,
+        eps=_EPS,
+        positions=0,
+        patch_bias=False,
+        norm="rms",
+        pre_norm=True,
+        post_norm=False,
+        bias=False,
+        qkv_bias=False,
+        gated_mlp=True,
+    )

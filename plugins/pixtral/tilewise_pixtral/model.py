@@ -1,0 +1,57 @@
+"""A ViT with 2-D rotary positions reads the whole image. Mistral Small then merges each 2 by 2 patches into one row."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tilewise.contract import Checkpoint, Grid, ImagePlan, Jagged, ModelSpec, Tiles, VisionModel
+from tilewise.layers import MLP, Linear, RMSNorm, ViT, merge_patches
+from tilewise_pixtral.config import PixtralConfig, read_config
+from tilewise_pixtral.processor import choose_processor
+from tilewise_pixtral.weights import weight_map
+
+
+class PixtralVision(VisionModel[ImagePlan]):
+    def __init__(self, config: PixtralConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, text_width = config.tower.width, config.decoder.width
+        self.tower = ViT(config.tower)
+        self.norm = nn.Identity() if config.norm_eps is None else RMSNorm(width, config.norm_eps)
+        if config.merge:
+            self.merger = Linear(width * config.merge**2, width, bias=False)
+        self.projector = MLP(width, text_width, text_width, config.projector_activation, bias=config.projector_bias)
+
+    def encode(self, tiles: Tiles) -> Jagged:
+        states = self.tower(tiles, angles=torch.cat([self._angles(grid) for grid in tiles.grids]))
+        states = states.with_values(self.norm(states.values))
+        if side := self.config.merge:
+            states = Jagged.of([_squares(tile, grid, side) for tile, grid in zip(states, tiles.grids, strict=True)])
+            states = states.with_values(self.merger(states.values))
+        return states.with_values(self.projector(states.values))
+
+    def _angles(self, grid: Grid) -> Tensor:  # [patches, head_dim / 2]
+        """The even frequencies turn with a patch's row, and the odd ones with its column."""
+        head_dim = self.config.tower.width // self.config.tower.heads
+        frequencies = 1.0 / self.config.rope_theta ** (torch.arange(0, head_dim, 2) / head_dim)
+        patch = torch.arange(grid.area)[:, None]
+        return torch.cat([patch // grid.columns * frequencies[::2], patch % grid.columns * frequencies[1::2]], dim=1)
+
+
+def _squares(patches: Tensor, grid: Grid, side: int) -> Tensor:  # [patches / side**2, width * side**2]
+    """The merger reads a square channel by channel, like a convolution."""
+    return merge_patches(patches, grid, side).unflatten(1, (side**2, -1)).transpose(1, 2).flatten(1)
+
+
+def model_spec(checkpoint: Checkpoint) -> ModelSpec:
+    config = read_config(checkpoint)
+    processor = choose_processor(checkpoint, config)
+    return ModelSpec(
+        processor=processor,
+        vision=partial(PixtralVision, config),
+        decoder=config.decoder,
+        weights=partial(weight_map, config),
+        chat_template=processor.chat_template(),
+        stop_tokens=["</s>"],
+    )

@@ -1,0 +1,55 @@
+"""The tokenizer, with the `tokenizers` back end whether or not mistral-common is installed, and its chat template."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.integrations.mistral.tokenizer import MistralConverter
+
+from tilewise.contract import CheckpointError
+
+_UNLISTED_CONTROLS = (  # in order of id, for a tekken.json that is too old to list its own
+    "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
+    "[IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
+)
+_SYSTEM_TURNS = {"v3": False, "v7": True, "v11": True, "v13": True}  # by the version of tekken.json
+
+
+def mistral_template(*, system_turns: bool) -> str:
+    """Without turns of their own, system prompts open the last turn of the user."""
+    template = resources.files(__package__).joinpath("chat.jinja").read_text(encoding="utf-8")
+    return f"{{%- set system_turns = {system_turns} %}}\n{template}"
+
+
+def from_transformers(folder: Path) -> Any:
+    try:
+        # Mistral Small 3.1's tokenizer.json splits words by another pattern than the model was trained with.
+        return AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False, fix_mistral_regex=True
+        )
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"the tokenizer in {folder} does not load: {error}") from error
+
+
+def from_tekken(tekken: dict[str, Any]) -> Any:
+    if (version := tekken.get("config", {}).get("version")) not in _SYSTEM_TURNS:
+        raise CheckpointError(f"tekken.json has version {version!r}, but only {', '.join(_SYSTEM_TURNS)} are supported")
+    # transformers' converter takes a file, and asks mistral-common for the control tokens if that has none.
+    unlisted = [{"rank": rank, "token_str": token} for rank, token in enumerate(_UNLISTED_CONTROLS.split())]
+    with TemporaryDirectory() as folder:
+        complete = Path(folder, "tekken.json")
+        complete.write_text(json.dumps({**tekken, "special_tokens": tekken.get("special_tokens") or unlisted}))
+        backend = MistralConverter(str(complete)).converted()
+    backend.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))])
+    return TokenizersBackend(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        pad_token="<pad>",
+        chat_template=mistral_template(system_turns=_SYSTEM_TURNS[version]),
+    )
