@@ -1,0 +1,86 @@
+"""The settings that the authors' configuration classes would read, and what tells the two versions apart."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import AutoConfig, Idefics2VisionConfig, PreTrainedTokenizerFast, Qwen2Tokenizer, SiglipVisionConfig
+
+from tilewise.contract import CheckpointError, DecoderConfig
+from tilewise.layers import ViTConfig
+
+_SO400M = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "image_size": 980,
+    "patch_size": 14,
+}
+_UNSUPPORTED = ("quantization_config", "scale_emb")
+
+
+@dataclass(frozen=True)
+class Version:
+    decoder_type: str
+    tower_config: Any  # the transformers class whose defaults the authors' tower has
+    tokenizer: Any  # the transformers class to which the authors' adds only names
+    stop_tokens: tuple[str, ...]
+    chat_template: str
+
+
+V2_5 = Version(
+    "llama",
+    Idefics2VisionConfig,
+    PreTrainedTokenizerFast,
+    ("<|eot_id|>", "<|end_of_text|>"),
+    "{{ bos_token }}{% for turn in messages %}"
+    "<|start_header_id|>{{ turn.role }}<|end_header_id|>\n\n{{ turn.content.strip() }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}",
+)
+V2_6 = Version(
+    "qwen2",
+    SiglipVisionConfig,
+    Qwen2Tokenizer,
+    ("<|im_end|>", "<|endoftext|>"),
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content + '<|im_end|>' }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+)
+_VERSIONS = {"2.5": V2_5, "2.6": V2_6}
+
+
+@dataclass(frozen=True)
+class MiniCPMVConfig:
+    version: Version
+    decoder: DecoderConfig
+    tower: ViTConfig
+    dropped_layer: int | None  # of the tower; a checkpoint may still hold its weights
+    queries: int  # the rows of a tile
+
+    @staticmethod
+    def read(config: dict[str, Any]) -> "MiniCPMVConfig":
+        version = _version(config)
+        for name in _UNSUPPORTED:
+            if config.get(name) is not None:
+                raise CheckpointError(f"config.json sets {name}, which is not supported; use a checkpoint without it")
+        tower = ViTConfig.from_hf(version.tower_config(**(config.get("vision_config") or _SO400M)))
+        dropped_layer = None
+        if config.get("drop_vision_last_layer", True):
+            dropped_layer = tower.layers - 1
+            tower = replace(tower, layers=dropped_layer)
+        # The decoder's settings lie at the top level, among the rest.
+        text = {name: value for name, value in config.items() if name not in ("model_type", "vision_config")}
+        decoder = DecoderConfig.from_hf(AutoConfig.for_model(version.decoder_type, **text))
+        return MiniCPMVConfig(version, decoder, tower, dropped_layer, config.get("query_num", 64))
+
+
+def _version(config: dict[str, Any]) -> Version:
+    number = config.get("version")
+    if number is None:  # the first releases of 2.5 had no number, like the timm-based versions before it
+        is_idefics2 = (config.get("vision_config") or {}).get("model_type", "").startswith("idefics2")
+        number = "2.5" if is_idefics2 else "2.0 or earlier"
+    if config["model_type"] == "minicpmv" and str(number) in _VERSIONS:
+        return _VERSIONS[str(number)]
+    names = {"minicpmv": f"MiniCPM-V {number}", "minicpmo": f"MiniCPM-o {number}"}
+    name = names.get(config["model_type"], config["model_type"])
+    raise CheckpointError(f"it is {name}, but only MiniCPM-V {' and '.join(_VERSIONS)} are supported")
