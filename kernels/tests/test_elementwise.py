@@ -22,7 +22,12 @@ def assert_rounded(got, exact, dtype):
 
 
 @quick
-@given(st.lists(st.integers(0, 3), max_size=2), st.integers(1, 70), st.sampled_from([0, 1e-3, 1, 1e4]), dtypes)
+@given(
+    st.lists(st.sampled_from([0, 1, 5]), max_size=2),
+    st.sampled_from([1, 7, 576, 4096]),
+    st.sampled_from([0, 1e-3, 1, 1e4]),
+    dtypes,
+)
 def test_rms_norm_divides_by_the_root_mean_square(leading, width, size, dtype):
     x, weight = (noise(*leading, width, dtype=dtype) + 1) * size, noise(width + 1, dtype=dtype)[1:]
     exact = x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight.double()

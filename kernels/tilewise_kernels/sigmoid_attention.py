@@ -49,7 +49,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *, causal: bool) -> Non
 
 
 def _attend_scaled(q: Tensor, k: Tensor, v: Tensor, out: Tensor, causal: bool) -> None:
-    (tokens, group, _), context = q.shape, len(k)
+    tokens, context = len(q), len(k)
     weights = onednn.product(q, k, q.new_full((context,), -_SHIFT), onednn.SIGMOID)  # [tokens, group, context]
     if causal:
         weights[..., -tokens:].transpose(0, 1).tril_()

@@ -65,14 +65,14 @@ class Group:
 def group_spans(spans: Iterable[Span], cost: Callable[[int, int], int], limit: int, slack: int) -> list[list[Span]]:
     """Group spans of similar shape. `cost` gives the bytes that a span of some length and context needs.
 
-    A group of several spans needs at most `limit` bytes, and padding adds at most a quarter to it, plus `slack`.
+    A group of several spans needs at most `limit` bytes, and padding adds at most an eighth to it, plus `slack`.
     """
     groups: list[list[Span]] = []
     length = context = useful = 0
     for span in sorted(spans, key=lambda span: (span.length.bit_length(), span.context), reverse=True):
         own = cost(span.length, span.context)
         length, context, useful = max(length, span.length), max(context, span.context), useful + own
-        if groups and (len(groups[-1]) + 1) * cost(length, context) <= min(limit, useful * 5 // 4 + slack):
+        if groups and (len(groups[-1]) + 1) * cost(length, context) <= min(limit, useful * 9 // 8 + slack):
             groups[-1].append(span)
         else:
             groups.append([span])

@@ -28,7 +28,7 @@ class InPlace(Path):
     def prepare(self, group: Group) -> Attend:
         cache, heads, blocks = self.cache, np.arange(self.query_heads)[:, None], group.tables.shape[1]
         size, head_dim, kv_heads, width = cache.block_size, cache.head_dim, cache.kv_heads, blocks * cache.block_size
-        index = np.int32 if cache.blocks * kv_heads * max(size, head_dim) < 2**31 else np.int64
+        index: type[np.signedinteger] = np.int32 if cache.blocks * kv_heads * max(size, head_dim) < 2**31 else np.int64
         kv_head = (heads // (self.query_heads // kv_heads)).astype(index)
 
         # A bag of keys for each span, query head and block; a bag of values for each span and query head.
