@@ -7,12 +7,14 @@ from .contract.errors import TilewiseError as TilewiseError
 from .contract.plan import ImageEmbeddings as ImageEmbeddings
 from .engine_args import AsyncEngineArgs as AsyncEngineArgs
 from .engine_args import EngineArgs as EngineArgs
+from .intake.lora import LoRARequest as LoRARequest
 from .intake.prompts import TextPrompt as TextPrompt
 from .intake.prompts import TokensPrompt as TokensPrompt
 from .llm import LLM as LLM
 from .outputs import CompletionOutput as CompletionOutput
 from .outputs import Logprob as Logprob
 from .outputs import RequestOutput as RequestOutput
+from .plugins import register_plugin as register_plugin
 from .sampling_params import RequestOutputKind as RequestOutputKind
 from .sampling_params import SamplingParams as SamplingParams
 from .sampling_params import StructuredOutputsParams as StructuredOutputsParams

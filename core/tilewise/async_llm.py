@@ -11,10 +11,13 @@ from typing import Any, Self
 
 from tilewise.contract.errors import EngineDeadError
 from tilewise.engine.engine import Result
+from tilewise.engine.replicas import Replicas
+from tilewise.engine.stats import Stats
 from tilewise.engine.thread import EngineThread
 from tilewise.engine_args import DEFAULT_MODEL, EngineArgs
 from tilewise.frontend import Frontend
 from tilewise.intake.chat import Chat, Messages
+from tilewise.intake.lora import LoRARequest
 from tilewise.intake.prompts import Prompt
 from tilewise.intake.request import Request
 from tilewise.outputs import RequestOutput
@@ -26,9 +29,9 @@ class AsyncLLM(Frontend):
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **options: Any) -> None:
         args = EngineArgs(model=model, **options)
-        self._thread = EngineThread(args)
-        self._stop = weakref.finalize(self, self._thread.stop)
-        super().__init__(args, self._thread.intake, self._thread.engine)
+        self._host = Replicas(args) if args.data_parallel_size > 1 else EngineThread(args)
+        self._stop = weakref.finalize(self, self._host.stop)
+        super().__init__(args, self._host.intake)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -36,28 +39,37 @@ class AsyncLLM(Frontend):
 
     @property
     def errored(self) -> bool:
-        return self._thread.dead is not None
+        return self._host.dead is not None
+
+    def stats(self) -> Stats:
+        return self._host.stats()
 
     def shutdown(self) -> None:
         """Requests in flight get `EngineDeadError`."""
         self._stop()
 
-    async def prepare(self, prompt: Prompt | Chat, sampling_params: SamplingParams | None = None) -> Request:
+    async def prepare(
+        self,
+        prompt: Prompt | Chat,
+        sampling_params: SamplingParams | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> Request:
         """Intake alone. `generate` takes the result in place of a prompt."""
-        return await asyncio.to_thread(self.intake.request, prompt, sampling_params)
+        return await asyncio.to_thread(self.intake.request, prompt, sampling_params, lora_request)
 
     async def generate(
         self,
         prompt: Prompt | Chat | Request,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields as `output_kind` says. A slow reader gets fewer, larger outputs and holds up no one."""
-        request = prompt if isinstance(prompt, Request) else await self.prepare(prompt, sampling_params)
+        request = prompt if isinstance(prompt, Request) else await self.prepare(prompt, sampling_params, lora_request)
         request_id = uuid.uuid4().hex if request_id is None else request_id
         kind, mailbox = request.params.output_kind, _Mailbox(request.params.output_kind)
         whole: RequestOutput | None = None
-        self._thread.add(request_id, request, mailbox.put)
+        self._host.add(request_id, request, mailbox.put)
         try:
             while whole is None or not whole.finished:
                 delta = await mailbox.get()
@@ -67,22 +79,23 @@ class AsyncLLM(Frontend):
                     whole.extend(delta)
                 yield whole.copy()
         finally:
-            self._thread.abort(request_id, mailbox.put)
+            self._host.abort(request_id, mailbox.put)
 
     def chat(
         self,
         messages: Messages,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
         **options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`generate` for one conversation. `options` are the fields of `Chat`."""
-        return self.generate(Chat.of(messages, options), sampling_params, request_id)
+        return self.generate(Chat.of(messages, options), sampling_params, request_id, lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """The request's stream ends with the finish reason "abort"."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
-            self._thread.abort(each)
+            self._host.abort(each)
 
 
 class _Mailbox:

@@ -65,15 +65,29 @@ class EngineArgs(BaseModel):
     """Estimate a step's memory in place of the profiling run. By default a CPU does and a GPU does not."""
     async_scheduling: bool | None = None
     """Launch each step before fetching the last one's tokens. By default a GPU does and a CPU does not."""
+    num_speculative_tokens: NonNegativeInt = 6
+    """The most tokens guessed ahead where text repeats; answers do not change. Not used with async_scheduling."""
     enforce_eager: bool = False
     """Has no effect: every step runs eagerly."""
+
+    tensor_parallel_size: PositiveInt = 1
+    """The processes, each with a GPU if there are any, that share one copy of the model."""
+    data_parallel_size: PositiveInt = 1
+    """The copies of the model that share the requests, for AsyncLLM, the server and batch jobs."""
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
+    """Where ranks run: mp on this machine, or ray across a Ray cluster."""
+
+    enable_lora: bool = False
+    """Let requests name a PEFT adapter."""
+    max_lora_rank: PositiveInt = 16
+    """The greatest rank of an adapter."""
+    max_loras: PositiveInt = 4
+    """The most adapters that are loaded, and so in one step, at once."""
 
     trust_remote_code: bool = False
     """Has no effect: a checkpoint's code is never run."""
     disable_log_stats: bool = False
     """Has no effect."""
-    tensor_parallel_size: Literal[1] = 1
-    """Only 1 is supported."""
 
     def __init__(self, **options: Any) -> None:
         with explained(EngineArgs, "engine options", ValueError):

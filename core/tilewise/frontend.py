@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from tilewise.engine.engine import Engine
-from tilewise.engine.stats import Stats
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.intake import Intake
 from tilewise.sampling_params import SamplingParams
 
 
 class Frontend:
-    def __init__(self, args: EngineArgs, intake: Intake, engine: Engine) -> None:
-        self.args, self.intake, self._engine = args, intake, engine
+    def __init__(self, args: EngineArgs, intake: Intake) -> None:
+        self.args, self.intake = args, intake
 
     @property
     def max_model_len(self) -> int:
@@ -24,6 +22,3 @@ class Frontend:
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request gets when it brings none."""
         return SamplingParams(**self.intake.sampling_defaults)
-
-    def stats(self) -> Stats:
-        return self._engine.stats()

@@ -12,16 +12,19 @@ from tqdm.auto import tqdm
 
 from tilewise.contract.errors import InputError, RequestError
 from tilewise.contract.plan import ImageEmbeddings
-from tilewise.engine.engine import Result, Work
+from tilewise.engine.engine import Result, Work, is_last
 from tilewise.engine.startup import start
+from tilewise.engine.stats import Stats
 from tilewise.engine_args import DEFAULT_MODEL, EngineArgs
 from tilewise.frontend import Frontend
 from tilewise.intake.chat import Chat, Messages
+from tilewise.intake.lora import LoRARequest
 from tilewise.intake.prompts import Prompt
 from tilewise.outputs import RequestOutput
 from tilewise.sampling_params import SamplingParams
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(Frontend):
@@ -34,7 +37,10 @@ class LLM(Frontend):
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **options: Any) -> None:
         args = EngineArgs(model=model, **options)
-        super().__init__(args, *start(args))
+        if args.data_parallel_size > 1:
+            raise ValueError("data_parallel_size is for AsyncLLM, `tilewise serve` and `tilewise batch`, not for LLM")
+        intake, self._engine = start(args)
+        super().__init__(args, intake)
         self._turn = threading.Lock()
         self._ids = itertools.count()
 
@@ -45,6 +51,7 @@ class LLM(Frontend):
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: _Adapters = None,
         return_exceptions: Literal[False] = False,
     ) -> list[RequestOutput]: ...
     @overload
@@ -54,20 +61,28 @@ class LLM(Frontend):
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: _Adapters = None,
         return_exceptions: bool,
     ) -> Sequence[RequestOutput | RequestError]: ...
     def generate(
-        self, prompts: Any, sampling_params: _Params = None, *, use_tqdm: bool = True, return_exceptions: bool = False
+        self,
+        prompts: Any,
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: _Adapters = None,
+        return_exceptions: bool = False,
     ) -> Sequence[RequestOutput | RequestError]:
         """Continues raw prompts, which hold one placeholder for each image."""
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        return self._run(self._requests(prompts, sampling_params), use_tqdm, return_exceptions)
+        return self._run(self._requests(prompts, sampling_params, lora_request), use_tqdm, return_exceptions)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: _Params = None,
         use_tqdm: bool = True,
+        lora_request: _Adapters = None,
         *,
         return_exceptions: bool = False,
         **options: Any,
@@ -76,7 +91,7 @@ class LLM(Frontend):
         several = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Any = messages if several else [messages]
         chats = [Chat.of(conversation, options) for conversation in conversations]
-        return self._run(self._requests(chats, sampling_params), use_tqdm, return_exceptions)
+        return self._run(self._requests(chats, sampling_params, lora_request), use_tqdm, return_exceptions)
 
     def embed_images(
         self,
@@ -84,23 +99,33 @@ class LLM(Frontend):
         *,
         mm_processor_kwargs: dict[str, Any] | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
         return_exceptions: bool = False,
     ) -> list[ImageEmbeddings]:
         """Encodes each image as if it were alone in a prompt. Each result is accepted wherever an image is."""
         items = images if isinstance(images, list | tuple) else [images]
-        tasks = [partial(self.intake.image, item, mm_processor_kwargs) for item in items]
+        tasks = [partial(self.intake.image, item, mm_processor_kwargs, lora_request) for item in items]
         return self._run(tasks, use_tqdm, return_exceptions)
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    def shutdown(self) -> None:
+        """Stops the other ranks, if there are any. That also happens when the object is collected."""
+        self._engine.close()
 
     def reset_prefix_cache(self) -> None:
         """Empties the prefix, image and tile caches."""
         with self._turn:
             self._engine.reset()
 
-    def _requests(self, prompts: Sequence[Prompt | Chat], params: _Params) -> list[Callable[[], Work]]:
-        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise InputError(f"{len(prompts)} prompts, but {len(each)} sampling_params; give one, or one for each")
-        return [partial(self.intake.request, *pair) for pair in zip(prompts, each, strict=True)]
+    def _requests(self, prompts: Sequence[Prompt | Chat], params: _Params, lora: _Adapters) -> list[Callable[[], Work]]:
+        columns: list[Sequence[Any]] = [prompts]
+        for name, value in (("sampling_params", params), ("lora_request", lora)):
+            columns.append(value if isinstance(value, list | tuple) else [value] * len(prompts))
+            if len(columns[-1]) != len(prompts):
+                raise InputError(f"{len(prompts)} prompts, but {len(columns[-1])} {name}; give one, or one for each")
+        return [partial(self.intake.request, *row) for row in zip(*columns, strict=True)]
 
     def _run(self, tasks: Sequence[Callable[[], Work]], use_tqdm: bool, return_exceptions: bool) -> list[Any]:
         taken = self._take_in(tasks, return_exceptions)
@@ -154,7 +179,7 @@ class LLM(Frontend):
                         earlier.extend(result)
                     else:
                         results[id_] = result
-                    if not isinstance(result, RequestOutput) or result.finished:
+                    if is_last(result):
                         bar.update()
         except BaseException:
             engine.reset()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from tilewise.contract import Checkpoint, ModelSpec
 
 logger = logging.getLogger(__name__)
+
+Hooks = Mapping[str, Callable[..., object]]  # by plugin name
 
 # The plugin to install for a model type. The vision tower's type is looked up first, as it is the more telling.
 _INSTALL_HINTS = {
@@ -43,6 +46,22 @@ class Registry:
         self.manager.add_hookspecs(hooks)
         entries = sorted(metadata.entry_points(group=hooks.PROJECT), key=lambda entry: entry.name)
         self.plugins = [self._load(entry) for entry in entries]
+
+    @property
+    def in_process(self) -> Hooks:
+        """The hooks that no entry point would give another process."""
+        installed = {plugin.name for plugin in self.plugins}
+        hooks = self.manager.hook.tilewise_model.get_hookimpls()
+        return {hook.plugin_name: hook.function for hook in hooks if hook.plugin_name not in installed}
+
+    def adopt(self, functions: Hooks) -> None:
+        """Registers hooks from the running program. Each replaces any plugin of its name."""
+        for name, function in functions.items():
+            self.plugins = [plugin for plugin in self.plugins if plugin.name != name]
+            self.manager.unblock(name)
+            if self.manager.has_plugin(name):
+                self.manager.unregister(name=name)
+            self.manager.register(type(name, (), {"tilewise_model": staticmethod(function)}), name)
 
     def claim(self, checkpoint: Checkpoint) -> ModelSpec:
         """A plugin that raises is passed over if another claims the checkpoint."""
@@ -98,6 +117,11 @@ class Registry:
 @cache
 def registry() -> Registry:
     return Registry()
+
+
+def register_plugin(hook: Callable[[Checkpoint], ModelSpec | None], name: str = "in-process") -> None:
+    """Adds a plugin without installing it. It replaces one of the same name, so a notebook's cell can run again."""
+    registry().adopt({name: hook if hasattr(hook, f"{hooks.PROJECT}_impl") else hooks.hookimpl(hook)})
 
 
 def _install_command(plugin: str) -> str:

@@ -15,7 +15,7 @@ from tilewise.engine.image_queue import ImageQueue
 from tilewise.engine.scheduler import Scheduler
 from tilewise.engine.sequence import Sequence, Span
 from tilewise.engine.stats import Stats
-from tilewise.intake.planning import PlannedImage
+from tilewise.intake.planning import PlannedImage, Scope
 
 ROW = 9
 BROKEN = 7
@@ -35,14 +35,14 @@ class Runner:
     def __init__(self):
         self.encoded = []
 
-    def encode(self, pixels):
+    def encode(self, pixels, adapter):
         tiles = [tile.shape[1] for tile in pixels]
         if BROKEN in tiles:
             raise RuntimeError("a broken tile")
         self.encoded += tiles
         return [torch.tensor([tile]) for tile in tiles]
 
-    def arrange(self, features, plan):
+    def arrange(self, features, plan, adapter):
         return torch.cat(features)
 
 
@@ -64,7 +64,7 @@ class Workers:
 
 def planned(tiles, salt):
     plan = ImagePlan(tuple(Size(tile, 1) for tile in tiles), (ROW,) * len(tiles), ROW)
-    return PlannedImage(SimpleNamespace(decode=lambda: tiles), plan, sum(tiles), salt, salt + bytes(tiles))
+    return PlannedImage(SimpleNamespace(decode=lambda: tiles), plan, sum(tiles), Scope(salt), salt + bytes(tiles))
 
 
 class Machine(RuleBasedStateMachine):
@@ -87,7 +87,7 @@ class Machine(RuleBasedStateMachine):
         self.token_budget, self.patch_budget, self.window = token_budget, patch_budget, window
         self.pool = BlockPool(tokens // block_size, block_size, idle)
         self.scheduler = Scheduler(
-            self.pool, max_sequences=sequences, token_budget=token_budget, prefix_caching=caching
+            self.pool, max_sequences=sequences, max_adapters=1, token_budget=token_budget, prefix_caching=caching
         )
         self.runner, self.workers = Runner(), Workers()
         self.queue = ImageQueue(
@@ -116,7 +116,7 @@ class Machine(RuleBasedStateMachine):
             content += [-tile for tile in part] if isinstance(part, tuple) else [part]
         context = self.pool.capacity * self.size
         if len(tokens) < context:
-            sequence = Sequence(tokens, tuple(spans), salt, min(context, len(tokens) + answer), reads)
+            sequence = Sequence(tokens, tuple(spans), salt, min(context, len(tokens) + answer), reads, salt)
             self.live[sequence] = SimpleNamespace(images=images, content=content, ran=set())
             self.scheduler.add(sequence)
             self.sent.append(prompt)
@@ -204,6 +204,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def every_limit_holds(self):
         assert len(self.scheduler.running) <= self.sequences
+        assert len({sequence.adapter for sequence in self.scheduler.running}) <= 1
         assert self.pool.idle <= self.idle
         window = [job.image.patches + job.image.plan.rows for job in self.queue._jobs.values()]
         assert len(window) == 1 or sum(window) <= self.window

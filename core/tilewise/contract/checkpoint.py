@@ -1,6 +1,7 @@
 """A checkpoint's files. Code in a checkpoint is never downloaded or run."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from tqdm import tqdm
 from tilewise.contract.errors import CheckpointError
 
 _METADATA = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = ["model.safetensors", "consolidated.safetensors", "pytorch_model.bin"]  # in order of preference
+_WEIGHTS = ("model.safetensors", "consolidated.safetensors", "pytorch_model.bin")
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,9 @@ class Checkpoint:
         files = ("chat_template.json", "processor_config.json")
         return next(filter(None, (self.json(file).get("chat_template") for file in files)), None)
 
-    def weight_files(self) -> list[Path]:
-        for name in _WEIGHTS:
+    def weight_files(self, names: Sequence[str] = _WEIGHTS) -> list[Path]:
+        """The first of these that the checkpoint has, whole or in shards."""
+        for name in names:
             shards = sorted(set(self.json(f"{name}.index.json").get("weight_map", {}).values()))
             files = shards or [name]
             missing = [file for file in files if not (self.folder / file).is_file()]
@@ -72,7 +74,7 @@ class Checkpoint:
                 return [self.folder / file for file in files]
             if shards:
                 raise CheckpointError(f"{self.name} lacks {', '.join(missing)}, which {name}.index.json lists")
-        raise CheckpointError(f"{self.name} has none of {', '.join(_WEIGHTS)}; load_format='dummy' runs without them")
+        raise CheckpointError(f"{self.name} has none of {', '.join(names)}")
 
     def _load(self, loader: Any, folder: Path, what: str, **settings: str) -> Any:
         try:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from tilewise.contract.geometry import Size
+from tilewise.contract.geometry import Grid, Size
 
 
 class Options(BaseModel):
@@ -43,6 +45,10 @@ class ImagePlan:
     def rows(self) -> int:
         return self.tokens.count(self.row_token)
 
+    def positions(self) -> NDArray[np.int64] | None:  # [tokens, axes]
+        """Override it where tokens do not just count up. These count from 0, and text goes on after the greatest."""
+        return None
+
     def patches(self, patch_size: int) -> list[int]:
         """How many patches each tile has."""
         return [tile.grid(patch_size).area for tile in self.tiles]
@@ -54,6 +60,7 @@ class ImageEmbeddings:
 
     values: Tensor  # [rows, width], or [tiles, rows of a tile, width]
     size: Size | None = None  # of the image, for families whose tokens spell out its grid
+    grid: Grid | None = None  # of its patches, where a caller gives that in place of the size
 
     @property
     def rows(self) -> int:

@@ -24,7 +24,7 @@ class VisionModel(nn.Module, ABC, Generic[PlanT]):
     def encode(self, tiles: Tiles) -> Jagged:
         """Each tile's features. No tile sees another."""
 
-    def arrange(self, features: Jagged, plan: PlanT) -> Tensor:  # [plan.rows, decoder width]
+    def arrange(self, features: Jagged, plan: PlanT) -> Tensor:  # [plan.rows, DecoderConfig.row_width]
         """One image's rows, from the features of its tiles."""
         return features.values
 
@@ -43,6 +43,8 @@ class DecoderConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     tied: bool = False  # the embedding serves as the output layer if the checkpoint has none
+    rope_axes: tuple[int, ...] = ()  # for positions with several axes: the axis that each RoPE frequency turns with
+    early_layers: int = 0  # an image's rows hold this many more blocks of columns, added after the first layers
 
     @staticmethod
     def from_hf(config: Any, *, tied: bool = False) -> "DecoderConfig":
@@ -63,6 +65,14 @@ class DecoderConfig:
     @property
     def width(self) -> int:
         return self.hf.hidden_size
+
+    @property
+    def row_width(self) -> int:
+        return self.width * (1 + self.early_layers)
+
+    @property
+    def position_axes(self) -> int:
+        return 1 + max(self.rope_axes, default=0)
 
     @property
     def layers(self) -> int:

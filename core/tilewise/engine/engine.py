@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from tilewise.engine.generation import Generation
 from tilewise.engine.image_queue import ImageQueue
 from tilewise.engine.isolation import isolate
 from tilewise.engine.scheduler import Chunk, Scheduler
+from tilewise.engine.speculation import Drafter
 from tilewise.engine.stats import Stats
 from tilewise.intake.planning import PlannedImage
 from tilewise.intake.request import Request
@@ -29,12 +30,18 @@ from tilewise.runner.sampler import Drawn, sample
 Work: TypeAlias = Request | PlannedImage  # an image alone is one to embed
 Result: TypeAlias = RequestOutput | ImageEmbeddings | RequestError  # a RequestOutput holds only what is new
 
+_FEW = 4
 _NOTHING_TO_DRAW = "no token can be drawn: the sampling parameters forbid them all, or the input overflows the dtype"
+
+
+def is_last(result: Result) -> bool:
+    return not isinstance(result, RequestOutput) or result.finished
 
 
 @dataclass(frozen=True)
 class Limits:
     sequences: int
+    adapters: int
     tokens: int  # in a step
     patches: int  # in a step
     image_window: int  # patches and rows of the images in progress
@@ -45,6 +52,7 @@ class Limits:
     idle_blocks: int
     prefix_caching: bool
     overlap: bool  # launch each step before fetching the last one's tokens
+    draft_tokens: int  # the most to guess ahead; none with `overlap`
 
 
 class Engine:
@@ -73,6 +81,7 @@ class Engine:
         self._scheduler = Scheduler[Generation](
             BlockPool(limits.blocks, limits.block_size, limits.idle_blocks),
             max_sequences=limits.sequences,
+            max_adapters=limits.adapters,
             token_budget=limits.tokens,
             prefix_caching=limits.prefix_caching,
         )
@@ -105,6 +114,13 @@ class Engine:
             preemptions=scheduler.preemptions,
         )
 
+    def check(self) -> None:
+        """Raises `EngineDeadError` if the device or a rank is lost."""
+        self._runner.check_device()
+
+    def close(self) -> None:
+        self._runner.close()
+
     def add(self, request_id: str, work: Work) -> None:
         if isinstance(work, PlannedImage):
             self._to_embed[work] = request_id
@@ -125,20 +141,17 @@ class Engine:
         tiles_before = self._stats.tiles_encoded
         self._scheduler.admit()
         self._advance_images()
+        self._draft()
         chunks = self._scheduler.schedule(self._images.ready)
         idle = not (chunks or self._drawn or self._results or self._stats.tiles_encoded > tiles_before)
 
-        launched: list[tuple[list[Generation], Tensor]] = []
+        launched: list[tuple[dict[int, Chunk[Generation]], Tensor]] = []
         for chunk, error in isolate(partial(self._forward, launched), chunks):
             self._fail(chunk.sequence.request_id, error)
         # The device is busy with this step while the last one's tokens arrive, and they are here before the next draw.
         self._collect()
-        for generations, logits in launched:
-            rows = [row for row, generation in enumerate(generations) if not generation.finished]
-            for row, error in isolate(partial(self._draw, generations, logits), rows):
-                self._fail(generations[row].request_id, error)
-        if not self.limits.overlap:
-            self._collect()
+        for by_row, logits in launched:
+            self._draw_all(by_row, logits)
 
         if idle and self._images.cutting:
             self.wake.wait()
@@ -151,7 +164,7 @@ class Engine:
         in_prompts = (generation.request.images[at].image for generation, at in self._scheduler.wanted_images())
         for image, error in self._images.advance(chain(in_prompts, self._to_embed)).items():
             if image in self._to_embed:
-                self._runner.check_device()
+                self.check()
                 self._results.append((self._to_embed.pop(image), RequestError.wrap(error)))
             for generation in list(self._scheduler.running):
                 if any(placed.image is image for placed in generation.request.images):
@@ -161,18 +174,50 @@ class Engine:
                 rows = self._images.ready[image.key].to("cpu", copy=True)
                 self._results.append((self._to_embed.pop(image), ImageEmbeddings(rows, image.source.size)))
 
-    def _forward(self, launched: list[tuple[list[Generation], Tensor]], chunks: list[Chunk[Generation]]) -> None:
-        pieces = [chunk.sequence.piece(chunk.start, chunk.end, self._images.ready) for chunk in chunks]
+    def _draft(self) -> None:
+        """A few streams leave the device waiting on memory, so guessed tokens run almost free. Many do not."""
+        running = self._scheduler.running
+        if self.limits.draft_tokens and len(running) <= _FEW:
+            for generation in running:
+                if generation.computed >= generation.prompt_length:
+                    generation.drafter = generation.drafter or Drafter(self.limits.draft_tokens)
+                    generation.draft = generation.drafter.draft(generation.tokens)
+
+    def _forward(
+        self, launched: list[tuple[dict[int, Chunk[Generation]], Tensor]], chunks: list[Chunk[Generation]]
+    ) -> None:
+        pieces = [chunk.sequence.piece(chunk, self._images.ready) for chunk in chunks]
         logits, scores = self._runner.forward(pieces)
         for chunk in chunks:
             self._scheduler.commit(chunk)
         for index, scored in scores.items():
             chunks[index].sequence.score_prompt(scored)
-        launched.append(([chunk.sequence for chunk, piece in zip(chunks, pieces, strict=True) if piece.last], logits))
+        rows = accumulate((piece.logits for piece in pieces), initial=0)
+        launched.append(({row: c for row, c, piece in zip(rows, chunks, pieces, strict=False) if piece.logits}, logits))
 
-    def _draw(self, generations: list[Generation], logits: Tensor, rows: list[int]) -> None:
-        drawing = [generations[row] for row in rows]
-        drawn = sample(logits if len(rows) == len(logits) else logits[rows], [g.draw() for g in drawing])
+    def _draw_all(self, by_row: dict[int, Chunk[Generation]], logits: Tensor) -> None:
+        """Draws a token for each chunk, and one more from the next row for as long as its guesses come true."""
+        while by_row := {row: chunk for row, chunk in by_row.items() if not chunk.sequence.finished}:
+            for (_, chunk), error in isolate(partial(self._draw, logits), list(by_row.items())):
+                self._fail(chunk.sequence.request_id, error)
+            if self.limits.overlap:
+                return
+            self._collect()
+            by_row = {row + 1: more for row, chunk in by_row.items() if (more := self._confirm(chunk))}
+
+    def _confirm(self, chunk: Chunk[Generation]) -> Chunk[Generation] | None:
+        generation = chunk.sequence
+        draft, generation.draft = generation.draft, []
+        if not chunk.drafted or generation.finished or generation.tokens[-1] != draft[0]:
+            return None
+        generation.draft = draft[1:]
+        confirmed = Chunk(generation, chunk.end, chunk.end + 1, chunk.drafted - 1)
+        self._scheduler.commit(confirmed)
+        return confirmed
+
+    def _draw(self, logits: Tensor, by_row: list[tuple[int, Chunk[Generation]]]) -> None:
+        drawing = [chunk.sequence for _, chunk in by_row]
+        drawn = sample(logits, [row for row, _ in by_row], [generation.draw() for generation in drawing])
         self._drawn.append((drawing, drawn))
         if self.limits.overlap:
             for generation, token in zip(drawing, drawn.tokens.split(1), strict=True):
@@ -211,7 +256,7 @@ class Engine:
         self._results.append((generation.request_id, output))
 
     def _fail(self, request_id: str, error: Exception) -> None:
-        self._runner.check_device()
+        self.check()
         if generations := self._requests.pop(request_id, None):
             self._results.append((request_id, RequestError.wrap(error)))
             for generation in generations:

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from tilewise.engine.detokenizer import Detokenizer
+from tilewise.engine.scheduler import Chunk
 from tilewise.engine.sequence import Sequence, Span
+from tilewise.engine.speculation import Drafter
 from tilewise.intake.request import Request
 from tilewise.intake.tokenizer import PromptTokenizer
 from tilewise.outputs import CompletionOutput, Logprob
@@ -19,8 +21,13 @@ class Generation(Sequence):
     def __init__(self, request_id: str, request: Request, index: int, seed: int, tokenizer: PromptTokenizer) -> None:
         params = request.params
         scores_prompt = params.prompt_logprobs is not None and index == 0
-        spans = tuple(Span(p.positions[0], p.positions[-1] + 1, p.image.key) for p in request.images)
-        super().__init__(list(request.tokens), spans, request.salt, request.max_length, reads_cache=not scores_prompt)
+        spans = tuple(Span(p.places[0], p.places[-1] + 1, p.image.key) for p in request.images)
+        salt, adapter = request.scope.salt, request.scope.adapter
+        super().__init__(
+            list(request.tokens), spans, salt, request.max_length, not scores_prompt, adapter and adapter.key
+        )
+        self._shift = 0 if request.positions is None else int(request.positions.max()) + 1 - self.prompt_length
+        self.drafter: Drafter | None = None
         self.request_id, self.request, self.index = request_id, request, index
         self.finished = False
         self.pending_token: Tensor | None = None
@@ -28,7 +35,7 @@ class Generation(Sequence):
         self._unscored: list[int] = []
         if scores_prompt:
             self.prompt_logprobs = [None] * self.prompt_length
-            rows = {position for placed in request.images for position in placed.positions}
+            rows = {position for placed in request.images for position in placed.places}
             self._unscored = [position for position in range(1, self.prompt_length) if position not in rows]
         self._seed, self._tokenizer = seed, tokenizer
         self._detokenizer = Detokenizer(tokenizer, request.tokens, params)
@@ -38,21 +45,23 @@ class Generation(Sequence):
         self._cumulative_logprob = 0.0
         self._guide = request.guide and request.guide.copy()
 
-    def piece(self, start: int, end: int, ready: Mapping[bytes, Tensor]) -> Piece:
-        """The runner's input for the tokens from `start` to `end`."""
+    def piece(self, chunk: Chunk["Generation"], ready: Mapping[bytes, Tensor]) -> Piece:
+        """The runner's input for a chunk."""
+        start, end, request = chunk.start, chunk.end, self.request
+        tokens, logits = self.tokens[start:end] + self.draft[: chunk.drafted], (end == self.length) + chunk.drafted
+        common = (tokens, start, self.table, logits, request.scope.adapter, self._shift)
         if start >= self.prompt_length:
-            last = self.pending_token if end > len(self.tokens) else None
-            return Piece(self.tokens[start:end], start, self.table, end == self.length, pending=last)
+            return Piece(*common, pending=self.pending_token if end > len(self.tokens) else None)
         rows = []
         for placed in self.request.images:
-            first, past = bisect_left(placed.positions, start), bisect_left(placed.positions, end)
+            first, past = bisect_left(placed.places, start), bisect_left(placed.places, end)
             if first < past:
-                rows.append(Rows(ready[placed.image.key][first:past], placed.positions[first:past]))
+                rows.append(Rows(ready[placed.image.key][first:past], placed.places[first:past]))
         # The logits at a position score the token after it.
         scored = self._unscored[bisect_left(self._unscored, start + 1) : bisect_left(self._unscored, end + 1)]
         targets = {position - 1: self.tokens[position] for position in scored}
-        top = self.request.params.prompt_logprobs or 0
-        return Piece(self.tokens[start:end], start, self.table, end == self.length, rows, targets, top)
+        positions = None if request.positions is None else request.positions[start:end]
+        return Piece(*common, positions, rows, targets, request.params.prompt_logprobs or 0)
 
     def score_prompt(self, scores: Mapping[int, Scored]) -> None:
         if self.prompt_logprobs is not None:

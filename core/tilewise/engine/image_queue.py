@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tilewise.contract.processor import MultiModalProcessor
 from tilewise.engine.isolation import isolate
 from tilewise.engine.stats import Stats
 from tilewise.intake.images import ImageSource
+from tilewise.intake.lora import Adapter
 from tilewise.intake.planning import PlannedImage
 from tilewise.runner.runner import Runner
 
@@ -83,7 +85,8 @@ class ImageQueue:
         self._encode(cut)
         for job, tiles in cut.items():
             if job.error is None and all(tile.key in job.features for tile in tiles):
-                self._finish(job, partial(self._runner.arrange, [job.features[t.key] for t in tiles], job.image.plan))
+                features = [job.features[tile.key] for tile in tiles]
+                self._finish(job, partial(self._runner.arrange, features, job.image.plan, job.image.scope.adapter))
                 if job.rows is not None:
                     self._image_cache.offer(job.image.key, job.rows)
         failed = {job.image: job.error for job in self._jobs.values() if job.error}
@@ -113,7 +116,7 @@ class ImageQueue:
     def _start(self, image: PlannedImage) -> _Job:
         job = _Job(image)
         if isinstance(image.source, ImageEmbeddings):
-            self._finish(job, partial(self._runner.take_embeddings, image.source))
+            self._finish(job, partial(self._runner.take_embeddings, image.source, image.scope.adapter))
             return job
         self._stats.images += 1
         job.rows = self._image_cache.get(image.key)
@@ -153,16 +156,17 @@ class ImageQueue:
                     batch[tile.key] = tile
                 takers.setdefault(tile.key, []).append(job)
 
-        def run(tiles: list[_Tile]) -> None:
-            for tile, features in zip(tiles, self._runner.encode([tile.pixels for tile in tiles]), strict=True):
+        def run(adapter: Adapter | None, tiles: list[_Tile]) -> None:
+            for tile, features in zip(tiles, self._runner.encode([t.pixels for t in tiles], adapter), strict=True):
                 self._stats.tiles_encoded += 1
                 self._tile_cache.offer(tile.key, features)
                 for job in takers[tile.key]:
                     job.features[tile.key] = features
 
-        for tile, error in isolate(run, list(batch.values())):
-            for job in takers[tile.key]:
-                job.error = error
+        for adapter, tiles in groupby(batch.values(), lambda tile: takers[tile.key][0].image.scope.adapter):
+            for tile, error in isolate(partial(run, adapter), list(tiles)):
+                for job in takers[tile.key]:
+                    job.error = error
 
     def _finish(self, job: _Job, make_rows: Callable[[], Tensor]) -> None:
         try:
@@ -181,7 +185,7 @@ def _cut(processor: MultiModalProcessor[Any, Any], source: ImageSource, image: P
         raise ValueError(f"the plugin cut the tiles {given}, but planned {planned}")
     cut = []
     for tile, patches in zip(tiles, image.plan.patches(processor.patch_size), strict=True):
-        digest = hashlib.sha256(image.salt + repr(tile.shape).encode())
+        digest = hashlib.sha256(image.scope.salt + repr(tile.shape).encode())
         digest.update(tile.contiguous().numpy().data)
         cut.append(_Tile(digest.digest(), tile, patches))
     return cut

@@ -4,6 +4,8 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
+from tilewise.contract.errors import EngineDeadError
+
 T = TypeVar("T")
 
 
@@ -15,6 +17,8 @@ def isolate(run: Callable[[list[T]], None], items: list[T]) -> list[tuple[T, Exc
     try:
         if items:
             run(items)
+    except EngineDeadError:
+        raise
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # they hold the failed batch's tensors
         if len(items) == 1:

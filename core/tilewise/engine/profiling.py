@@ -51,7 +51,7 @@ def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits
 
 def _waiting_bytes(runner: Runner, limits: Limits) -> int:
     """The features and rows in the image window. A patch gives at most one row, and the window counts both."""
-    return limits.image_window // 2 * runner.config.width * runner.dtype.itemsize
+    return limits.image_window // 2 * runner.config.row_width * runner.dtype.itemsize
 
 
 def _images(intake: Intake, limits: Limits) -> Iterator[Work]:

@@ -16,6 +16,7 @@ class Chunk(Generic[S]):
     sequence: S
     start: int
     end: int
+    drafted: int = 0  # guessed tokens that run after `end`; those that prove right are committed one by one
 
 
 class Scheduler(Generic[S]):
@@ -24,13 +25,15 @@ class Scheduler(Generic[S]):
     A sequence is admitted with the blocks for its whole prompt. It then runs as far as its images are ready.
     """
 
-    def __init__(self, pool: BlockPool, *, max_sequences: int, token_budget: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, pool: BlockPool, *, max_sequences: int, max_adapters: int, token_budget: int, prefix_caching: bool
+    ) -> None:
         self.pool = pool
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}  # oldest first
         self.preemptions = 0
         self._max_sequences, self._token_budget, self._prefix_caching = max_sequences, token_budget, prefix_caching
-        self._block_size = pool.block_size
+        self._max_adapters, self._block_size = max_adapters, pool.block_size
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
@@ -45,6 +48,8 @@ class Scheduler(Generic[S]):
     def admit(self) -> None:
         while self.waiting and len(self.running) < self._max_sequences:
             sequence = next(iter(self.waiting))
+            if sequence.adapter and len({s.adapter for s in (sequence, *self.running)} - {None}) > self._max_adapters:
+                return
             shared = self._shared_prefix(sequence)
             own = -(-sequence.length // self._block_size) - len(shared)
             # Each running sequence keeps room for its next block, or it would soon preempt the newcomer.
@@ -94,6 +99,9 @@ class Scheduler(Generic[S]):
                 chunks.append(Chunk(sequence, start, end))
                 writing.update(sequence.blocks[start // self._block_size : -(-end // self._block_size)])
                 budget -= end - start
+        for chunk in chunks:
+            if chunk.sequence.draft and chunk.start >= chunk.sequence.prompt_length:
+                budget -= self._add_draft(chunk, budget)
         return chunks
 
     def commit(self, chunk: Chunk[S]) -> None:
@@ -133,6 +141,15 @@ class Scheduler(Generic[S]):
         sequence.computed = index * size + sequence.blocks[index].filled
         if not sequence.preempted:
             sequence.cached += sequence.computed - start
+
+    def _add_draft(self, chunk: Chunk[S], budget: int) -> int:
+        """A guess takes only what is left over: it never preempts."""
+        sequence = chunk.sequence
+        room = (len(sequence.blocks) + self.pool.free) * self._block_size
+        if chunk.end == sequence.length:
+            chunk.drafted = min(len(sequence.draft), budget, min(room, sequence.max_length - 1) - chunk.end)
+            self._make_room(sequence, chunk.end + chunk.drafted)
+        return chunk.drafted
 
     def _make_room(self, sequence: S, length: int) -> bool:
         """Preempts the youngest sequences until this one has its blocks. False if it had to go itself."""

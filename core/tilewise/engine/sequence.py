@@ -23,9 +23,11 @@ class Sequence:
     salt: bytes
     max_length: int
     reads_cache: bool = True  # False where each prompt position must be computed, for its log-probability
+    adapter: bytes | None = None
 
     prompt_length: int = field(init=False)
     pending: bool = False  # a further token has been drawn, but is still on the device
+    draft: list[int] = field(default_factory=list)  # guesses at the next tokens, to run if there is room
     computed: int = 0  # leading tokens whose keys and values are in `blocks`
     cached: int = 0  # prompt tokens that it did not have to compute
     preempted: bool = False

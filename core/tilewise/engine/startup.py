@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from tilewise.contract.checkpoint import Checkpoint
+from tilewise.contract.spec import ModelSpec
 from tilewise.engine.engine import Engine, Limits
 from tilewise.engine.profiling import estimate_step, profile_step
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.intake import Intake
 from tilewise.plugins import registry
-from tilewise.runner import memory
 from tilewise.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -20,13 +20,19 @@ GIB = 2**30
 _IDLE_KV_BYTES = GIB  # on a CPU, where the memory of a block that was never used costs nothing
 
 
-def start(args: EngineArgs) -> tuple[Intake, Engine]:
+def open_model(args: EngineArgs) -> tuple[Checkpoint, ModelSpec, Intake]:
+    """All that needs no weights."""
     checkpoint = Checkpoint.open(args.model, revision=args.revision, tokenizer=args.tokenizer)
     spec = registry().claim(checkpoint)
     context = args.max_model_len or spec.decoder.default_context
     if context > spec.decoder.max_context:
         raise ValueError(f"max_model_len={context}, but {checkpoint.name} takes at most {spec.decoder.max_context}")
-    intake = Intake(checkpoint, spec, args, context)
+    return checkpoint, spec, Intake(checkpoint, spec, args, context)
+
+
+def start(args: EngineArgs) -> tuple[Intake, Engine]:
+    checkpoint, spec, intake = open_model(args)
+    context = intake.context
     runner = Runner(checkpoint, spec, args, context)
     limits = _limits(args, intake, runner)
 
@@ -42,10 +48,12 @@ def start(args: EngineArgs) -> tuple[Intake, Engine]:
 def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
     """All but the size of the KV cache."""
     on_cpu, threads = runner.device.type == "cpu", torch.get_num_threads()
-    patches = args.max_num_batched_patches or (1024 if on_cpu else 16384)
+    patches = args.max_num_batched_patches or (1024 if on_cpu else 16384) * args.tensor_parallel_size
     image_threads = max(1, threads // 4) if on_cpu else min(max(threads, 2), 32)
+    overlap = not on_cpu if args.async_scheduling is None else args.async_scheduling
     return Limits(
         sequences=args.max_num_seqs,
+        adapters=args.max_loras,
         tokens=args.max_num_batched_tokens or (1024 if on_cpu else 8192),
         patches=patches,
         # Room for every thread to cut a large image while another is encoded and a third is read by the decoder.
@@ -56,14 +64,22 @@ def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
         blocks=0,
         idle_blocks=0,
         prefix_caching=args.enable_prefix_caching,
-        overlap=not on_cpu if args.async_scheduling is None else args.async_scheduling,
+        overlap=overlap,
+        draft_tokens=0 if overlap else args.num_speculative_tokens,
     )
+
+
+def _adapter_bytes(args: EngineArgs, runner: Runner) -> int:
+    """For adapters on every linear layer of the decoder, and as much again for the vision tower and whole modules."""
+    config = runner.config
+    per_rank = config.layers * (15 * config.width + 5 * config.hf.intermediate_size) * runner.dtype.itemsize
+    return 2 * args.enable_lora * args.max_loras * args.max_lora_rank * per_rank
 
 
 def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_bytes: int) -> Limits:
     """Gives the KV cache what the rest leaves."""
-    block_bytes, on_cpu = runner.block_bytes(limits.block_size), runner.device.type == "cpu"
-    room = memory.usable(runner.device, args.gpu_memory_utilization) - step_bytes
+    block_bytes, on_cpu = runner.shard.block_bytes(limits.block_size), runner.device.type == "cpu"
+    room = runner.usable_memory(args.gpu_memory_utilization) - step_bytes - _adapter_bytes(args, runner)
     image_cache_bytes = min(limits.image_cache_bytes, max(0, room // 4))
     blocks = max(0, args.kv_cache_memory_bytes or room - image_cache_bytes) // block_bytes
     per_context = -(-context // limits.block_size)
@@ -71,7 +87,7 @@ def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_by
     blocks = args.num_gpu_blocks_override or min(blocks, limits.sequences * (per_context + 1) + idle_blocks)
 
     where = (
-        f"weights {runner.weight_bytes / GIB:.2f} GiB, a step {step_bytes / GIB:.2f} GiB, image caches "
+        f"weights {runner.shard.weight_bytes / GIB:.2f} GiB, a step {step_bytes / GIB:.2f} GiB, image caches "
         f"{image_cache_bytes / GIB:.2f} GiB, KV cache {blocks * block_bytes / GIB:.2f} GiB "
         f"({blocks * limits.block_size} tokens)"
     )

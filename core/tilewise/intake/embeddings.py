@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tilewise.contract.errors import InputError
-from tilewise.contract.geometry import Size
+from tilewise.contract.geometry import Grid, Size
 from tilewise.contract.plan import ImageEmbeddings
 
 _SIZE_KEYS = ("image_sizes", "image_size_list")
@@ -41,7 +41,7 @@ def checked(item: ImageEmbeddings, widths: Collection[int]) -> tuple[ImageEmbedd
         raise InputError("the embeddings hold NaN or infinite values")
     digest = hashlib.sha256(f"{values.dtype}{values.shape}".encode())
     digest.update(values.flatten().view(torch.uint8).numpy().data)
-    return ImageEmbeddings(values, None if item.size is None else _size(item.size)), digest.digest()
+    return ImageEmbeddings(values, None if item.size is None else _size(item.size), item.grid), digest.digest()
 
 
 def _is_embeddings(item: object) -> bool:
@@ -59,8 +59,12 @@ def _from_list_item(item: Any) -> list[Any]:
 
 
 def _from_mapping(data: Mapping[str, Any]) -> list[ImageEmbeddings]:
+    if data.keys() == {"image_embeds", "image_grid_thw"}:
+        return _split_by_grids(data["image_embeds"], data["image_grid_thw"])
     if "image_embeds" not in data or not data.keys() <= {"image_embeds", *_SIZE_KEYS}:
-        raise InputError(f"embeddings take the keys image_embeds and image_sizes, not {reprlib.repr(list(data))}")
+        raise InputError(
+            f"embeddings take image_embeds with image_sizes or image_grid_thw, not {reprlib.repr(list(data))}"
+        )
     values = data["image_embeds"]
     sizes = next((_sizes(data[key]) for key in _SIZE_KEYS if data.get(key) is not None), None)
     if isinstance(values, list | tuple):
@@ -74,6 +78,25 @@ def _from_mapping(data: Mapping[str, Any]) -> list[ImageEmbeddings]:
             f"{len(items)} embeddings, but {len(sizes)} image sizes; give a list with one tensor per image"
         )
     return [ImageEmbeddings(item, sizes[index] if sizes else None) for index, item in enumerate(items)]
+
+
+def _split_by_grids(values: Any, grids: Any) -> list[ImageEmbeddings]:
+    """The rows of several images may come end to end. Each then has as many as its share of the patches."""
+    try:
+        frames, *sides = torch.as_tensor(grids).reshape(-1, 3).T.tolist()
+    except (TypeError, ValueError, RuntimeError):
+        frames, sides = [], []
+    if set(frames) != {1}:
+        raise InputError(f"image_grid_thw holds (1, rows, columns) for each image, not {reprlib.repr(grids)}")
+    cells = [Grid(*_size(pair)) for pair in zip(*sides, strict=True)]
+    if isinstance(values, Tensor) and values.ndim >= 2:
+        values, patches = values.flatten(0, -2), sum(grid.area for grid in cells)
+        if any(len(values) * grid.area % patches for grid in cells):
+            raise InputError(f"{len(values)} rows do not divide among the grids {reprlib.repr(grids)}")
+        values = values.split([len(values) * grid.area // patches for grid in cells])
+    if not isinstance(values, list | tuple) or len(values) != len(cells):
+        raise InputError(f"{len(cells)} grids need one tensor of rows, or a list of {len(cells)}")
+    return [ImageEmbeddings(item, grid=grid) for item, grid in zip(values, cells, strict=True)]
 
 
 def _sizes(sizes: Any) -> list[Size]:

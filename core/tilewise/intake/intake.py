@@ -1,6 +1,5 @@
 """The gate: all that can be known to be wrong with a request is found here, before any model work."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,8 @@ from tilewise.engine_args import EngineArgs
 from tilewise.intake.chat import Chat, ChatTemplate, read_template
 from tilewise.intake.embeddings import split_images
 from tilewise.intake.grammar import Grammars
-from tilewise.intake.planning import PlannedImage, Planner
+from tilewise.intake.lora import Adapter, LoRARequest, open_adapter
+from tilewise.intake.planning import PlannedImage, Planner, Scope
 from tilewise.intake.prompts import Prompt, as_fields, checked_ids, mark_images
 from tilewise.intake.request import PlacedImage, Request
 from tilewise.intake.tokenizer import PLACEHOLDER, PromptTokenizer
@@ -32,7 +32,7 @@ class Intake:
         self.tokenizer = PromptTokenizer(self.hf_tokenizer, self.placeholder)
         self.planner = Planner(spec, args.mm_processor_kwargs)
         self.max_images = args.limit_mm_per_prompt.get("image", 999)
-        self._vocabulary, self._max_logprobs = spec.decoder.vocabulary, args.max_logprobs
+        self._vocabulary, self._args = spec.decoder.vocabulary, args
 
         source = args.chat_template and read_template(args.chat_template)
         source = source or spec.chat_template or checkpoint.chat_template() or self.hf_tokenizer.chat_template
@@ -43,40 +43,45 @@ class Intake:
         ends = [*(ends if isinstance(ends, list) else [ends]), self.hf_tokenizer.eos_token_id]
         ends += map(spec.processor.hf.token_id, spec.stop_tokens)
         self._end_tokens = frozenset(end for end in ends if end is not None and 0 <= end < self._vocabulary)
-        self._grammars = Grammars(self.hf_tokenizer, self._vocabulary, self._end_tokens)
+        self.grammars = Grammars(self.hf_tokenizer, self._vocabulary, self._end_tokens)
         self.sampling_defaults: dict[str, Any] = {
             name.replace("_new", ""): generation[name]
             for name in _GENERATION_DEFAULTS
             if generation.get(name) is not None and args.generation_config == "auto"
         }
 
-    def request(self, prompt: Prompt | Chat, params: SamplingParams | None) -> Request:
+    def request(self, prompt: Prompt | Chat, params: SamplingParams | None, lora: LoRARequest | None = None) -> Request:
         with _failing_alone():
             params = self._checked(SamplingParams(**self.sampling_defaults) if params is None else params)
             fields = self._render(prompt) if isinstance(prompt, Chat) else as_fields(prompt)
-            salt = _salt(fields.get("cache_salt"))
+            scope = Scope.of(fields.get("cache_salt"), self._adapter(lora))
             items = split_images((fields.get("multi_modal_data") or {}).get("image"))
             if len(items) > self.max_images:
                 raise InputError(f"{len(items)} images, but the limit is {self.max_images}; raise limit_mm_per_prompt")
-            images = self.planner.plan(items, self.planner.options(fields.get("mm_processor_kwargs")), salt)
+            images = self.planner.plan(items, self.planner.options(fields.get("mm_processor_kwargs")), scope)
             text = fields.get("prompt")
             tokens, placed = self._place(self._tokenize(text, fields.get("prompt_token_ids"), images), images)
             return Request(
                 prompt=text and self.tokenizer.unescape(text),
                 tokens=tokens,
                 images=placed,
-                salt=salt,
+                scope=scope,
                 params=params,
                 max_length=min(self.context, len(tokens) + (params.max_tokens or self.context)),
                 end_tokens=frozenset() if params.ignore_eos else self._end_tokens,
                 bad_words=tuple(ids for word in params.bad_words for ids in self.tokenizer.spellings(word)),
-                guide=params.structured_outputs and self._grammars.compile(params.structured_outputs),
+                guide=params.structured_outputs and self.grammars.compile(params.structured_outputs),
             )
 
-    def image(self, item: object, options: dict[str, Any] | None) -> PlannedImage:
+    def image(self, item: object, options: dict[str, Any] | None, lora: LoRARequest | None = None) -> PlannedImage:
         """An image to embed, planned as if it were alone in a prompt."""
         with _failing_alone():
-            return self.planner.plan([item], self.planner.options(options), _salt(None))[0]
+            return self.planner.plan([item], self.planner.options(options), Scope.of(None, self._adapter(lora)))[0]
+
+    def _adapter(self, lora: LoRARequest | None) -> Adapter | None:
+        if lora is not None and not self._args.enable_lora:
+            raise InputError("the request has an adapter, but the engine was started without enable_lora")
+        return None if lora is None else open_adapter(lora, self._args.max_lora_rank)
 
     def _compile(self, source: str) -> ChatTemplate:
         return ChatTemplate(source, self.hf_tokenizer, self.tokenizer, self.placeholder)
@@ -138,15 +143,9 @@ class Intake:
         checked_ids(params.logit_bias or (), self._vocabulary, "logit_bias")
         checked_ids(params.allowed_token_ids or (), self._vocabulary, "allowed_token_ids")
         for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
-            if count and count > self._max_logprobs:
-                raise InputError(f"{name}={count}, but the limit is {self._max_logprobs}; raise max_logprobs")
+            if count and count > self._args.max_logprobs:
+                raise InputError(f"{name}={count}, but the limit is {self._args.max_logprobs}; raise max_logprobs")
         return params.clone()
-
-
-def _salt(cache_salt: object) -> bytes:
-    if not isinstance(cache_salt, str | None):
-        raise InputError(f"cache_salt is a string, not {type(cache_salt).__name__}")
-    return hashlib.sha256(ascii(cache_salt).encode()).digest()
 
 
 @contextmanager

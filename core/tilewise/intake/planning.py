@@ -11,7 +11,22 @@ from tilewise.contract.plan import ImageEmbeddings, ImagePlan, Options, Slot
 from tilewise.contract.spec import ModelSpec
 from tilewise.intake import embeddings
 from tilewise.intake.images import ImageSource, open_image
+from tilewise.intake.lora import Adapter
 from tilewise.validation import explained
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Whose work may be shared: that of requests with the same `cache_salt` and the same adapter."""
+
+    salt: bytes  # a hash of both, which is part of every cache key
+    adapter: Adapter | None = None
+
+    @staticmethod
+    def of(cache_salt: object, adapter: Adapter | None) -> "Scope":
+        if not isinstance(cache_salt, str | None):
+            raise InputError(f"cache_salt is a string, not {type(cache_salt).__name__}")
+        return Scope(hashlib.sha256(ascii((cache_salt, adapter and adapter.key)).encode()).digest(), adapter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,14 +34,14 @@ class PlannedImage:
     source: ImageSource | ImageEmbeddings
     plan: ImagePlan
     patches: int
-    salt: bytes  # its request's, for the keys of its tiles
+    scope: Scope
     key: bytes
 
 
 class Planner:
     def __init__(self, spec: ModelSpec, defaults: Mapping[str, Any] | None) -> None:
         self._processor = spec.processor
-        self._widths = [width for width in (spec.decoder.width, spec.feature_width) if width]
+        self._widths = [width for width in (spec.decoder.row_width, spec.feature_width) if width]
         self._defaults = defaults or {}
         # A request may ask for the checkpoint's own settings even where the engine's are cheaper.
         choices = dict.fromkeys([self.options(None), self._processor.options_type()])
@@ -44,18 +59,18 @@ class Planner:
         with explained(self._processor.options_type, "mm_processor_kwargs", InputError):
             return self._processor.options_type.model_validate({**self._defaults, **(given or {})})
 
-    def plan(self, items: Sequence[object], options: Options, salt: bytes) -> list[PlannedImage]:
+    def plan(self, items: Sequence[object], options: Options, scope: Scope) -> list[PlannedImage]:
         planned = []
         for index, item in enumerate(items):
             try:
-                planned.append(self._plan(item, Slot(index, len(items), options), salt))
+                planned.append(self._plan(item, Slot(index, len(items), options), scope))
             except InputError as error:
                 if len(items) == 1:
                     raise
                 raise InputError(f"image {index}: {error}") from error
         return planned
 
-    def _plan(self, item: object, slot: Slot[Options], salt: bytes) -> PlannedImage:
+    def _plan(self, item: object, slot: Slot[Options], scope: Scope) -> PlannedImage:
         source: ImageSource | ImageEmbeddings
         if isinstance(item, ImageEmbeddings):
             source, digest = embeddings.checked(item, self._widths)
@@ -71,5 +86,5 @@ class Planner:
                 f"these options give the image {sum(patches)} patches, {max(patches)} in one tile, but memory was set "
                 f"aside for {self.most_patches} and {self.largest_tile}; give them to the engine as mm_processor_kwargs"
             )
-        key = hashlib.sha256(salt + digest + repr(plan).encode()).digest()
-        return PlannedImage(source, plan, sum(patches), salt, key)
+        key = hashlib.sha256(scope.salt + digest + repr(plan).encode()).digest()
+        return PlannedImage(source, plan, sum(patches), scope, key)

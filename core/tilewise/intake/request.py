@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tilewise.intake.grammar import Guide
-from tilewise.intake.planning import PlannedImage
+from tilewise.intake.planning import PlannedImage, Scope
 from tilewise.sampling_params import SamplingParams
 
 
@@ -14,7 +17,7 @@ class PlacedImage:
     start: int  # where its plan's tokens begin in the prompt
 
     @cached_property
-    def positions(self) -> list[int]:
+    def places(self) -> list[int]:
         """Where each of its rows goes in the prompt."""
         plan = self.image.plan
         return [self.start + offset for offset, token in enumerate(plan.tokens) if token == plan.row_token]
@@ -25,9 +28,21 @@ class Request:
     prompt: str | None
     tokens: list[int]
     images: tuple[PlacedImage, ...]
-    salt: bytes  # part of every cache key
+    scope: Scope
     params: SamplingParams
     max_length: int  # of the prompt and an answer together
     end_tokens: frozenset[int]  # the model's own, or none under `ignore_eos`
     bad_words: tuple[tuple[int, ...], ...]
     guide: Guide | None  # at the start of its grammar; each answer takes a copy
+
+    @cached_property
+    def positions(self) -> NDArray[np.int64] | None:  # [tokens, axes]
+        """The prompt's RoPE positions, unless they just count up."""
+        planned = [(placed.start, own) for placed in self.images if (own := placed.image.plan.positions()) is not None]
+        if not planned:
+            return None
+        positions = np.repeat(np.arange(len(self.tokens))[:, None], planned[0][1].shape[1], axis=1)
+        for start, own in planned:
+            positions[start : start + len(own)] = positions[start, 0] + own
+            positions[start + len(own) :] += own.max() + 1 - len(own)
+        return positions

@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 import tilewise_kernels as kernels
 from tilewise.contract.errors import CheckpointError
+from tilewise.layers.sharding import Share
 
 
 class Linear(nn.Module):
     """The loader fills `weight` and `bias`, then trades them for the layout that the kernels want."""
 
     packed: kernels.PackedWeight
+    share: Share | None = None  # all of it, unless the decoder says otherwise
 
     def __init__(self, inputs: int | tuple[int, ...], outputs: int, *, bias: bool = True) -> None:
         """A tuple for `inputs` takes a convolution's weight, to apply to flattened patches."""

@@ -1,42 +1,82 @@
 """The one decoder: Llama, Mistral, Qwen2, Qwen3, InternLM2 and Phi-3, told apart by their config."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import tilewise_kernels as kernels
 from tilewise.contract.errors import CheckpointError
 from tilewise.contract.spec import DecoderConfig
 from tilewise.layers.basic import FusedLinear, GatedMLP, Linear, RMSNorm
+from tilewise.layers.sharding import Rank, Share, scaled
+
+
+class ImageRows(NamedTuple):
+    places: Tensor  # [rows], among a step's tokens
+    values: Tensor  # [rows, DecoderConfig.row_width]
 
 
 class Decoder(nn.Module):
-    """Its parameters have the names of transformers' Llama."""
+    """Its parameters have the names and shapes of transformers' Llama. The loader keeps each layer's `share`."""
 
-    def __init__(self, config: DecoderConfig, context: int) -> None:
+    frequencies: Tensor
+    axes: Tensor
+
+    def __init__(self, config: DecoderConfig, context: int, rank: Rank) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocabulary, config.width))
-        self.layers = nn.ModuleList(_Layer(config, index) for index in range(config.layers))
+        self.embed_tokens = TokenEmbedding(config.vocabulary, config.width, rank)
+        self.layers = nn.ModuleList(_Layer(config, index, rank) for index in range(config.layers))
         self.norm = RMSNorm(config.width, config.hf.rms_norm_eps)
         self.lm_head = Linear(config.width, config.vocabulary, bias=False)
+        self.lm_head.share, self.rank = self.embed_tokens.share, rank
         with torch.device("cpu"):
-            self.frequencies, self.rope_scale = _rope(config, context)
+            frequencies, self.rope_scale = _rope(config, context)
+            self.register_buffer("frequencies", frequencies)
+            self.register_buffer("axes", torch.tensor(config.rope_axes or [0]))
 
     def forward(
         self,
-        x: Tensor,  # [tokens, width]
-        positions: Tensor,  # [tokens], on the host
+        ids: Tensor,  # [tokens]
+        positions: Tensor,  # [tokens, axes]
+        images: ImageRows | None,
         cache: kernels.KVCache,
         batch: kernels.PagedBatch,
     ) -> Tensor:  # [tokens, width]
-        angles = positions[:, None] * self.frequencies
-        rotation = kernels.rotation(angles.to(x.device), x.dtype, self.rope_scale)
+        x = self.rank.total(self.embed_tokens(ids))
+        rotation = kernels.rotation(positions[:, self.axes] * self.frequencies, x.dtype, self.rope_scale)
+        early: list[Tensor] = []
+        if images:
+            x[images.places], *early = images.values.split(x.shape[1], dim=1)
         for layer in self.layers:
             x = layer(x, rotation, cache, batch)
+            if images and early:
+                x.index_add_(0, images.places, early.pop(0))
         return x
 
-    def logits(self, states: Tensor) -> Tensor:  # float32 [rows, vocabulary]
-        return self.lm_head(self.norm(states)).float()
+    def logits(self, states: Tensor) -> Tensor:  # [rows, this rank's share of the vocabulary]
+        return self.lm_head(self.norm(states))
+
+
+class TokenEmbedding(nn.Module):
+    """Gives zeros for the tokens that other ranks hold."""
+
+    def __init__(self, vocabulary: int, width: int, rank: Rank) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocabulary, width))
+        self.share, self._whole = Share(0, [rank.split(vocabulary)]), rank.count == 1
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.look_up(ids, self.weight)
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        if self._whole:
+            return F.embedding(ids, table)
+        ids = ids - self.share.ranges[0].start
+        held = ids.clamp(0, len(table) - 1)
+        return F.embedding(held, table) * (held == ids)[:, None]
 
 
 def _rope(config: DecoderConfig, context: int) -> tuple[Tensor, float]:
@@ -51,7 +91,7 @@ def _rope(config: DecoderConfig, context: int) -> tuple[Tensor, float]:
 
 
 class _Attention(nn.Module):
-    def __init__(self, config: DecoderConfig, index: int) -> None:
+    def __init__(self, config: DecoderConfig, index: int, rank: Rank) -> None:
         super().__init__()
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
@@ -61,10 +101,19 @@ class _Attention(nn.Module):
             self.q_norm = RMSNorm(config.head_dim, config.hf.rms_norm_eps)
             self.k_norm = RMSNorm(config.head_dim, config.hf.rms_norm_eps)
         self.qk_norm, self.head_dim, self.index = config.qk_norm, config.head_dim, index
-        self.heads = (config.heads, config.kv_heads)
+
+        heads, kv_heads = rank.heads(config.heads, config.kv_heads)
+        self.heads = (len(heads), len(kv_heads))
+        self.qkv_proj.share = Share(0, [scaled(own, config.head_dim) for own in (heads, kv_heads, kv_heads)])
+        self.o_proj.share = Share(1, [scaled(heads, config.head_dim)])
 
     def forward(
-        self, x: Tensor, residual: Tensor, rotation: kernels.Rotation, cache: kernels.KVCache, batch: kernels.PagedBatch
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        rotation: kernels.Rotation,
+        cache: kernels.KVCache,
+        batch: kernels.PagedBatch,
     ) -> Tensor:
         heads, kv_heads = self.heads
         qk, v = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim).split_with_sizes((heads + kv_heads, kv_heads), 1)
@@ -75,16 +124,19 @@ class _Attention(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: DecoderConfig, index: int) -> None:
+    def __init__(self, config: DecoderConfig, index: int, rank: Rank) -> None:
         super().__init__()
-        hf = config.hf
+        hf, self.rank = config.hf, rank
         self.input_layernorm = RMSNorm(config.width, hf.rms_norm_eps)
-        self.self_attn = _Attention(config, index)
+        self.self_attn = _Attention(config, index, rank)
         self.post_attention_layernorm = RMSNorm(config.width, hf.rms_norm_eps)
         self.mlp = GatedMLP(config.width, hf.intermediate_size, config.width, hf.hidden_act, bias=config.mlp_bias)
+        inner = rank.split(hf.intermediate_size)
+        self.mlp.gate_up_proj.share, self.mlp.down_proj.share = Share(0, [inner, inner]), Share(1, [inner])
 
     def forward(
         self, x: Tensor, rotation: kernels.Rotation, cache: kernels.KVCache, batch: kernels.PagedBatch
     ) -> Tensor:
-        x = self.self_attn(self.input_layernorm(x), x, rotation, cache, batch)
-        return self.mlp(self.post_attention_layernorm(x), residual=x)
+        rank = self.rank
+        x = rank.total(self.self_attn(self.input_layernorm(x), rank.once(x), rotation, cache, batch))
+        return rank.total(self.mlp(self.post_attention_layernorm(x), residual=rank.once(x)))

@@ -1,55 +1,55 @@
-"""The model on its device. Nothing outside this package moves a tensor."""
+"""The engine's one way to the model, on however many ranks. Nothing outside this package moves a tensor."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import tilewise_kernels as kernels
 from tilewise.contract.checkpoint import Checkpoint
 from tilewise.contract.errors import EngineDeadError
-from tilewise.contract.geometry import Size
-from tilewise.contract.jagged import Jagged, Tiles
+from tilewise.contract.jagged import Jagged
 from tilewise.contract.plan import ImageEmbeddings, ImagePlan
 from tilewise.contract.spec import ModelSpec
 from tilewise.engine_args import EngineArgs
-from tilewise.runner.device import choose_device, choose_dtype, upload
+from tilewise.intake.lora import Adapter
+from tilewise.runner.device import choose_device, upload
+from tilewise.runner.ranks import Ranks
 from tilewise.runner.sampler import Scored, Scores
+from tilewise.runner.shard import Batch, Shard
 from tilewise.runner.step import Piece
-from tilewise.runner.weights import Model, WeightFiles, load_weights, randomize
 
 SCORED_AT_ONCE = 64  # prompt positions; each takes a row as long as the vocabulary
 
 
 class Runner:
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, args: EngineArgs, context: int) -> None:
-        self.device = choose_device(args.device)
-        self.dtype = choose_dtype(args.dtype, self.device)
-        self.config = spec.decoder
-        self.model = Model(spec, context)
-        self.weight_bytes = sum(weight.numel() for weight in self.model.parameters()) * self.dtype.itemsize
-        if args.load_format == "dummy":
-            randomize(self.model, self.dtype, self.device)
-        else:
-            load_weights(self.model, spec, WeightFiles(checkpoint.weight_files()), self.dtype, self.device)
-        self._patch_size = spec.processor.patch_size
-        self._scale, self._shift = (values.to(self.device) for values in spec.processor.hf.normalization())
-        self._cache: kernels.KVCache | None = None
+        self.device, self.config = choose_device(args.device), spec.decoder
+        self._ranks = Ranks(args, context, self.device)
+        try:
+            self.shard = Shard(checkpoint, spec, args, context, self.device, self._ranks.group)
+            self._ranks.connect()
+        except BaseException:
+            self.close()
+            raise
+        self.dtype = self.shard.dtype
+        self._max_adapters = args.max_loras
+        self._adapters: OrderedDict[bytes, None] = OrderedDict()  # loaded, least recently used first
 
-    def block_bytes(self, block_size: int) -> int:
-        config = self.config
-        return kernels.KVCache.block_bytes(config.layers, block_size, config.kv_heads, config.head_dim, self.dtype)
+    def close(self) -> None:
+        self._ranks.close()
+
+    def usable_memory(self, utilization: float) -> int:
+        return self._ranks.call(self.shard.usable_memory, utilization)
 
     def allocate(self, blocks: int, block_size: int) -> None:
-        config, self._cache = self.config, None
-        self._cache = kernels.KVCache(
-            config.layers, blocks, block_size, config.kv_heads, config.head_dim, self.dtype, self.device
-        )
+        self._ranks.call(self.shard.allocate, blocks, block_size)
 
     def check_device(self) -> None:
-        """Tells a request's failure from the loss of the device, after which every operation fails."""
+        """Tells a request's failure from the loss of a rank or of the device, after which every operation fails."""
+        self._ranks.check()
         try:
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
@@ -57,46 +57,51 @@ class Runner:
             raise EngineDeadError(f"the device is lost: {error}") from error
 
     @torch.inference_mode()
-    def encode(self, pixels: Sequence[Tensor]) -> list[Tensor]:  # uint8 [height, width, 3] each
+    def encode(self, pixels: Sequence[Tensor], adapter: Adapter | None = None) -> list[Tensor]:
         """Each tile's features, in memory of their own so that a cache can hold one without the rest."""
-        size = self._patch_size
-        on_device = (upload(tile, self.device, torch.uint8) for tile in pixels)
-        patches = Jagged.of([kernels.patchify(tile, size, self._scale, self._shift, self.dtype) for tile in on_device])
-        grids = tuple(Size(tile.shape[1], tile.shape[0]).grid(size) for tile in pixels)
-        features = self.model.vision.encode(Tiles(patches.values, patches.offsets, grids))
-        if len(features) != len(pixels):
-            raise ValueError(f"the plugin encoded {len(pixels)} tiles into {len(features)} items")
-        return [tile.clone() for tile in features]
+        self._load([adapter])
+        shares: list[list[int]] = [[] for _ in range(self._ranks.group.count)]
+        for index in range(len(pixels)):
+            min(shares, key=lambda share: sum(pixels[at].numel() for at in share)).append(index)
+        each = [[pixels[index].numpy() for index in share] for share in shares]
+        features: dict[int, Tensor] = {}
+        for share, encoded in zip(shares, self._ranks.call(self.shard.encode, _key(adapter), each=each), strict=True):
+            if isinstance(encoded, Exception):
+                raise encoded
+            features |= zip(share, encoded or (), strict=True)
+        return [features[index].clone() for index in range(len(pixels))]
 
     @torch.inference_mode()
-    def arrange(self, features: Sequence[Tensor], plan: ImagePlan) -> Tensor:  # [plan.rows, width]
-        rows = self.model.vision.arrange(Jagged.of(features), plan)
-        if rows.shape != (plan.rows, self.config.width):
-            raise ValueError(f"the plugin arranged {list(rows.shape)}, but planned {[plan.rows, self.config.width]}")
+    def arrange(self, features: Sequence[Tensor], plan: ImagePlan, adapter: Adapter | None = None) -> Tensor:
+        self._use_here(adapter)
+        rows, planned = self.shard.model.vision.arrange(Jagged.of(features), plan), [plan.rows, self.config.row_width]
+        if list(rows.shape) != planned:
+            raise ValueError(f"the plugin arranged {list(rows.shape)}, but planned {planned}")
         return rows
 
     @torch.inference_mode()
-    def take_embeddings(self, item: ImageEmbeddings) -> Tensor:  # [item.rows, width]
+    def take_embeddings(self, item: ImageEmbeddings, adapter: Adapter | None = None) -> Tensor:
+        self._use_here(adapter)
         values = upload(item.values.flatten(0, -2), self.device, self.dtype)
-        return values if values.shape[1] == self.config.width else self.model.vision.project(values)
+        return values if values.shape[1] == self.config.row_width else self.shard.model.vision.project(values)
 
     @torch.inference_mode()
     def forward(self, pieces: Sequence[Piece]) -> tuple[Tensor, dict[int, dict[int, Scored]]]:
-        """The logits of each piece that is `last`, and the scores of any targets, by piece and position."""
-        assert self._cache is not None
-        starts, lengths = [piece.start for piece in pieces], [piece.length for piece in pieces]
+        """The logits that the pieces want, and the scores of any targets, by piece and position."""
+        self._load({piece.adapter for piece in pieces})
+        lengths = [piece.length for piece in pieces]
         offsets = [0, *accumulate(lengths)]
-        positions = np.arange(offsets[-1]) + np.repeat(np.subtract(starts, offsets[:-1]), lengths)
-        batch = kernels.PagedBatch.build(self._cache, self.config.heads, starts, lengths, [p.table for p in pieces])
-        states = self.model.decoder(self._embed(pieces, offsets), torch.from_numpy(positions), self._cache, batch)
+        self._launch(pieces, lengths, offsets)
+        scores = {index: self._score(piece, offsets[index]) for index, piece in enumerate(pieces) if piece.targets}
+        wanted = [row for piece, end in zip(pieces, offsets[1:], strict=True) for row in range(end - piece.logits, end)]
+        logits = self._ranks.call(self.shard.logits, wanted) if wanted else torch.empty(0, self.config.vocabulary)
+        return logits, scores
 
-        scores = {i: self._score(p, states[offsets[i] : offsets[i + 1]]) for i, p in enumerate(pieces) if p.targets}
-        lasts = [end - 1 for piece, end in zip(pieces, offsets[1:], strict=True) if piece.last]
-        if len(lasts) < len(states):
-            states = states[upload(lasts, self.device)]
-        return self.model.decoder.logits(states), scores
-
-    def _embed(self, pieces: Sequence[Piece], offsets: Sequence[int]) -> Tensor:  # [tokens, width]
+    def _launch(self, pieces: Sequence[Piece], lengths: list[int], offsets: list[int]) -> None:
+        shifts = np.repeat(
+            [piece.start + piece.shift - at for piece, at in zip(pieces, offsets, strict=False)], lengths
+        )
+        positions = np.repeat((np.arange(offsets[-1]) + shifts)[:, None], self.config.position_axes, axis=1)
         tokens: list[int] = []
         pending: dict[int, Tensor] = {}
         rows: list[Tensor] = []
@@ -106,21 +111,41 @@ class Runner:
             if piece.pending is not None:
                 pending[len(tokens)] = piece.pending
                 tokens.append(0)
-            for values, positions in piece.rows:
+            if piece.positions is not None:
+                positions[offset : offset + len(piece.positions)] = piece.positions
+            for values, at in piece.rows:
                 rows.append(values)
-                places += (position - piece.start + offset for position in positions)
+                places += (index - piece.start + offset for index in at)
         ids = upload(tokens, self.device)
         if pending:
             ids[upload(list(pending), self.device)] = torch.cat(list(pending.values()))
-        embedded = self.model.decoder.embed_tokens(ids)
-        if rows:
-            embedded[upload(places, self.device)] = torch.cat(rows)
-        return embedded
+        starts, tables = [piece.start for piece in pieces], [piece.table for piece in pieces]
+        batch = Batch(starts, lengths, tables, [_key(piece.adapter) for piece in pieces], positions, places)
+        self._ranks.call(self.shard.forward, batch, only=(ids, torch.cat(rows) if rows else None))
 
-    def _score(self, piece: Piece, states: Tensor) -> dict[int, Scored]:
-        rows = upload([position - piece.start for position in piece.targets], self.device)
-        tokens = upload(list(piece.targets.values()), self.device)
+    def _score(self, piece: Piece, offset: int) -> dict[int, Scored]:
+        rows, tokens = [at - piece.start + offset for at in piece.targets], list(piece.targets.values())
         scored: list[Scored] = []
-        for some_rows, some_tokens in zip(rows.split(SCORED_AT_ONCE), tokens.split(SCORED_AT_ONCE), strict=True):
-            scored += Scores.of(self.model.decoder.logits(states[some_rows]), some_tokens, piece.top).fetch()
+        for first in range(0, len(rows), SCORED_AT_ONCE):
+            some = slice(first, first + SCORED_AT_ONCE)
+            logits = self._ranks.call(self.shard.logits, rows[some])
+            scored += Scores.of(logits, upload(tokens[some], self.device), piece.top).fetch()
         return dict(zip(piece.targets, scored, strict=True))
+
+    def _load(self, adapters: Collection[Adapter | None]) -> None:
+        """The scheduler sees to it that no more are wanted at once than may be loaded."""
+        for adapter in sorted(filter(None, adapters), key=lambda adapter: adapter.key not in self._adapters):
+            if adapter.key not in self._adapters:
+                evicted = self._adapters.popitem(last=False)[0] if len(self._adapters) >= self._max_adapters else None
+                if error := self._ranks.call(self.shard.load_adapter, adapter, evicted):
+                    raise error
+            self._adapters[adapter.key] = None
+            self._adapters.move_to_end(adapter.key)
+
+    def _use_here(self, adapter: Adapter | None) -> None:
+        self._load([adapter])
+        self.shard.adapters.rows = {adapter.key: slice(None)} if adapter else {}
+
+
+def _key(adapter: Adapter | None) -> bytes | None:
+    return adapter and adapter.key

@@ -73,7 +73,9 @@ class Drawn:
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Drawn:  # float32 [rows, vocabulary], left unchanged
+def sample(logits: Tensor, rows: list[int], draws: Sequence[Draw]) -> Drawn:
+    """One draw from each of these rows of `logits`, float32 `[rows or more, vocabulary]`, which is left unchanged."""
+    logits = logits if len(rows) == len(logits) else logits[upload(rows, logits.device)]
     adjusted = _restrict(_adjust(logits, draws), draws)
     best, tokens = adjusted.max(-1)
     if rows := [row for row, draw in enumerate(draws) if not draw.params.greedy]:

@@ -4,25 +4,32 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
+
+from tilewise.intake.lora import Adapter
 
 
 class Rows(NamedTuple):
     """Image rows that stand in for token embeddings."""
 
     values: Tensor  # [rows, width]
-    positions: Sequence[int]  # in the sequence
+    places: Sequence[int]  # in the sequence
 
 
 class Piece(NamedTuple):
     """One sequence's part of a step."""
 
     tokens: list[int]
-    start: int  # the position of its first token
+    start: int  # the place in the sequence of its first token
     table: list[int]  # the sequence's KV blocks
-    last: bool  # it reaches the sequence's end, so its last logits are wanted
+    logits: int  # how many of its last tokens' logits are wanted
+    adapter: Adapter | None
+    shift: int  # a token's RoPE position less its place in the sequence
+    positions: NDArray[np.int64] | None = None  # [tokens, axes]: those of its first tokens, where they differ
     rows: Sequence[Rows] = ()
-    targets: Mapping[int, int] = MappingProxyType({})  # position -> the token whose log-probability is wanted there
+    targets: Mapping[int, int] = MappingProxyType({})  # place -> the token whose log-probability is wanted there
     top: int = 0  # how many alternatives come with each target
     pending: Tensor | None = None  # [1]: a token to follow `tokens`, which has not left the device
 

@@ -1,18 +1,21 @@
 """Building a model and filling it from a checkpoint, one weight at a time."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from tilewise.contract.errors import CheckpointError
-from tilewise.contract.spec import ModelSpec
+from tilewise.contract.spec import ModelSpec, WeightMap
 from tilewise.layers.basic import FusedLinear, Linear
 from tilewise.layers.decoder import Decoder
+from tilewise.layers.sharding import ALONE, Rank, Share
+from tilewise.runner.weight_files import Recorded
+
+# A module and the full name and shape of a parameter -> its whole value, one tensor for each part of a fused layer.
+Source: TypeAlias = Callable[[nn.Module, str, torch.Size], Sequence[Tensor]]
 
 _BUFFERS = [r"\.position_ids$", r"\.rotary_emb\.inv_freq$"]  # older versions of transformers saved these
 
@@ -20,128 +23,118 @@ _BUFFERS = [r"\.position_ids$", r"\.rotary_emb\.inv_freq$"]  # older versions of
 class Model(nn.Module):
     """Without weights, until `load_weights` or `randomize` fills it."""
 
-    def __init__(self, spec: ModelSpec, context: int) -> None:
+    def __init__(self, spec: ModelSpec, context: int, rank: Rank = ALONE) -> None:
         super().__init__()
         with torch.device("meta"):
             self.vision = spec.vision()
-            self.decoder = Decoder(spec.decoder, context)
-
-
-class WeightFiles(Mapping[str, Tensor]):
-    """Maps each weight from its file when asked, so a file's pages do not stay resident beside the model."""
-
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._readers: dict[str, Callable[[], Tensor]] = {}
-        for file in files:
-            if file.suffix == ".bin":
-                tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-                self._readers |= {name: partial(tensors.__getitem__, name) for name in tensors}
-                continue
-            try:
-                with safe_open(file, "pt") as opened:
-                    self._readers |= {name: partial(_read, file, name) for name in opened.keys()}  # noqa: SIM118
-            except SafetensorError as error:
-                raise CheckpointError(f"{file} is damaged ({error}); download it again") from error
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
-
-
-def _read(file: Path, name: str) -> Tensor:
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(name)
-
-
-class _Recorded(Mapping[str, Tensor]):
-    """Remembers which weights have not been read."""
-
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights = weights
-        self._names = frozenset(weights)
-        self.unread = set(weights)
-
-    def __getitem__(self, name: str) -> Tensor:
-        self.unread.discard(name)
-        return self._weights[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._weights)
-
-    def __len__(self) -> int:
-        return len(self._weights)
+            self.decoder = Decoder(spec.decoder, context, rank)
 
 
 def load_weights(
     model: Model, spec: ModelSpec, weights: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device
-) -> None:
-    """Raises `CheckpointError`, in the checkpoint's own names, for weights that are missing, misshapen or left over."""
-    theirs = _Recorded(weights)
+) -> int:
+    """Returns the bytes taken. Weights that are missing, misshapen or left over are reported by their own names."""
+    theirs = Recorded(weights)
     names = spec.weights(theirs)
     faults: list[str] = []
 
-    def copy(name: str, target: Tensor) -> None:
+    def read(name: str, shape: Sequence[int]) -> Tensor:
         source = names.source(name)
         if name == "decoder.lm_head.weight" and spec.decoder.tied and source not in theirs:
             source = names.source("decoder.embed_tokens.weight")
         try:
             tensor = names.read(theirs, source)
+            if list(tensor.shape) == list(shape):
+                return tensor
+            faults.append(f"{source} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
         except KeyError as error:
             faults.append(f"{error.args[0]} is missing")
         except RuntimeError as error:
             faults.append(f"{source} has the wrong shape: {error}")
-        else:
-            if tensor.shape == target.shape:
-                target.copy_(tensor)
-            else:
-                faults.append(f"{source} has shape {list(tensor.shape)}, but the config implies {list(target.shape)}")
+        return torch.zeros(()).expand(*shape)  # go on, to report every fault at once
 
-    def fill(module: nn.Module, name: str, target: Tensor) -> None:
+    def source(module: nn.Module, name: str, shape: torch.Size) -> Sequence[Tensor]:
         if isinstance(module, FusedLinear) and names.source(name) not in theirs:
-            parent, _, kind = name.rsplit(".", 2)
-            for part, rows in zip(module.parts, target.split(list(module.parts.values())), strict=True):
-                copy(f"{parent}.{part}.{kind}", rows)
-        else:
-            copy(name, target)
+            return [read(part, (rows, *shape[1:])) for part, rows in part_names(module, name).items()]
+        return as_parts(module, read(name, shape))
 
-    _materialize(model, fill, dtype, device)
+    taken = _materialize(model, source, dtype, device)
     unused = re.compile("|".join([*names.unused, *_BUFFERS]))
     faults += [f"{name} is left over" for name in sorted(theirs.unread) if not unused.search(name)]
     if faults:
         more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
         raise CheckpointError(f"the weights do not match the config: {'; '.join(faults[:10])}{more}")
+    return taken
 
 
-def randomize(model: Model, dtype: torch.dtype, device: torch.device) -> None:
-    """The same weights every time, scaled so that activations neither vanish nor overflow."""
+def randomize(model: Model, dtype: torch.dtype, device: torch.device) -> int:
+    """The same weights every time and on any number of ranks, scaled so that activations stay in range."""
     generator = torch.Generator(device).manual_seed(0)
 
-    def fill(module: nn.Module, name: str, target: Tensor) -> None:
-        if target.ndim > 1:
-            bound = (3 / target[0].numel()) ** 0.5
-            target.uniform_(-bound, bound, generator=generator)
-        else:
-            target.fill_(0 if name.endswith("bias") else 1)
+    def source(module: nn.Module, name: str, shape: torch.Size) -> Sequence[Tensor]:
+        whole = torch.empty(shape, dtype=dtype, device=device)
+        if len(shape) == 1:
+            return as_parts(module, whole.fill_(0 if name.endswith("bias") else 1))
+        bound = (3 / shape[1:].numel()) ** 0.5
+        return as_parts(module, whole.uniform_(-bound, bound, generator=generator))
 
-    _materialize(model, fill, dtype, device)
+    return _materialize(model, source, dtype, device)
+
+
+def part_names(module: FusedLinear, name: str) -> dict[str, int]:
+    """The names that a fused parameter's parts have when they are saved apart, with their rows."""
+    parent, _, kind = name.rsplit(".", 2)
+    return {f"{parent}.{part}.{kind}": rows for part, rows in module.parts.items()}
+
+
+def as_parts(module: nn.Module, whole: Tensor) -> Sequence[Tensor]:
+    return whole.split(list(module.parts.values())) if isinstance(module, FusedLinear) else [whole]
+
+
+def own_share(module: nn.Module, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views of what this rank holds of a parameter's parts."""
+    share: Share | None = getattr(module, "share", None)
+    if share is None:
+        return parts
+    if share.dim >= parts[0].ndim:  # a bias behind divided inputs enters the sum over ranks once
+        return parts if share.ranges[0].start == 0 else [torch.zeros_like(part) for part in parts]
+    return [part.narrow(share.dim, own.start, len(own)) for part, own in zip(parts, share.ranges, strict=True)]
+
+
+def row_order(names: WeightMap, source: str, shape: Sequence[int]) -> Tensor:  # [shape[0]]
+    """For each of our rows, the row of the checkpoint's weight that a plugin's `read` takes it from.
+
+    It is found by showing `read` a weight of row numbers, so that plugins need not know of adapters or quantization.
+    """
+    numbers = torch.arange(shape[0], dtype=torch.float32)
+    probe = numbers.view(-1, *[1] * (len(shape) - 1)).expand(*shape)
+    try:
+        order = names.read({source: probe}, source).flatten(1)
+    except (KeyError, RuntimeError) as error:
+        raise CheckpointError(f"{source} is put together from several weights: {error}") from error
+    if not (order[:, 0].equal(order[:, -1]) and order[:, 0].sort().values.equal(numbers)):
+        raise CheckpointError(f"{source} is changed on loading by more than the order of its rows")
+    return order[:, 0].long()
 
 
 @torch.no_grad()
-def _materialize(
-    model: Model, fill: Callable[[nn.Module, str, Tensor], None], dtype: torch.dtype, device: torch.device
-) -> None:
-    for prefix, module in model.named_modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            target = torch.empty(parameter.shape, dtype=dtype, device=device)
-            fill(module, f"{prefix}.{name}", target)
-            setattr(module, name, nn.Parameter(target, requires_grad=False))
-        if isinstance(module, Linear):
-            module.pack()
+def fill(module: nn.Module, prefix: str, source: Source, dtype: torch.dtype, device: torch.device) -> int:
+    """Gives one module its own parameters, copied straight to the device. Returns their bytes."""
+    taken = 0
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        parts = own_share(module, source(module, f"{prefix}.{name}", parameter.shape))
+        lengths = [len(part) for part in parts]
+        target = torch.empty(sum(lengths), *parts[0].shape[1:], dtype=dtype, device=device)
+        for rows, part in zip(target.split(lengths), parts, strict=True):
+            rows.copy_(part)
+        setattr(module, name, nn.Parameter(target, requires_grad=False))
+        taken += target.nbytes
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        setattr(module, name, buffer.to(device))
+    if isinstance(module, Linear):
+        module.pack()
+    return taken
+
+
+def _materialize(model: Model, source: Source, dtype: torch.dtype, device: torch.device) -> int:
+    return sum(fill(module, prefix, source, dtype, device) for prefix, module in model.named_modules())

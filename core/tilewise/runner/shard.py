@@ -1,0 +1,170 @@
+"""One rank's part of the model, on its device. All ranks call the same methods in the same order."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import tilewise_kernels as kernels
+from tilewise.contract.checkpoint import Checkpoint
+from tilewise.contract.errors import RequestError
+from tilewise.contract.geometry import Size
+from tilewise.contract.jagged import Jagged, Tiles
+from tilewise.contract.spec import ModelSpec
+from tilewise.engine_args import EngineArgs
+from tilewise.intake.lora import Adapter
+from tilewise.layers.decoder import ImageRows
+from tilewise.layers.sharding import Rank
+from tilewise.runner import memory
+from tilewise.runner.adapter_weights import AdapterWeights
+from tilewise.runner.adapters import Adapters
+from tilewise.runner.device import choose_dtype, upload
+from tilewise.runner.group import Group
+from tilewise.runner.weight_files import WeightFiles
+from tilewise.runner.weights import Model, load_weights, randomize
+
+T = TypeVar("T")
+
+
+class Batch(NamedTuple):
+    """What every rank must know of a step. Sequences come end to end."""
+
+    starts: list[int]
+    lengths: list[int]
+    tables: list[list[int]]
+    adapters: list[bytes | None]
+    positions: NDArray[np.int64]  # [tokens, axes]
+    places: list[int]  # of the tokens that take image rows
+
+
+class Shard:
+    """Methods that may fail for one request's sake return the error, so that the ranks stay in step."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        args: EngineArgs,
+        context: int,
+        device: torch.device,
+        group: Group,
+    ) -> None:
+        self.device, self.dtype, self.group = device, choose_dtype(args.dtype, device), group
+        self._spec, self._context, self._config = spec, context, spec.decoder
+        self.model = Model(spec, context, group.rank)
+        self._weight_names: Collection[str] = ()
+        if args.load_format == "dummy":
+            self.weight_bytes = randomize(self.model, self.dtype, device)
+        else:
+            weights = WeightFiles(checkpoint.weight_files())
+            self._weight_names = frozenset(weights)
+            self.weight_bytes = load_weights(self.model, spec, weights, self.dtype, device)
+        self.adapters = Adapters(self.model)
+        self._heads, self._kv_heads = map(len, group.rank.heads(spec.decoder.heads, spec.decoder.kv_heads))
+        self._scale, self._shift = (values.to(device) for values in spec.processor.hf.normalization())
+        self._cache: kernels.KVCache | None = None
+        self._states = torch.empty(0)  # the last step's, for `logits`
+        self._batch: Batch | None = None
+
+    def block_bytes(self, block_size: int) -> int:
+        """Rank 0 has the most KV heads."""
+        config = self._config
+        return kernels.KVCache.block_bytes(config.layers, block_size, self._kv_heads, config.head_dim, self.dtype)
+
+    def usable_memory(self, utilization: float) -> int:
+        """The least of any rank. On a CPU they draw on one memory."""
+        least = min(self.group.gather_objects(memory.usable(self.device, utilization)), default=0)
+        return least // self.group.count if self.device.type == "cpu" else least
+
+    def allocate(self, blocks: int, block_size: int) -> None:
+        config, self._cache = self._config, None
+        self._cache = kernels.KVCache(
+            config.layers, blocks, block_size, self._kv_heads, config.head_dim, self.dtype, self.device
+        )
+
+    def load_adapter(self, adapter: Adapter, evicted: bytes | None) -> Exception | None:
+        def load() -> None:
+            weights = AdapterWeights(adapter, self._spec.weights(self._weight_names), self.dtype, self.device)
+            self.adapters.add(adapter.key, weights.updates(Model(self._spec, self._context, self.group.rank)))
+
+        if evicted:
+            del self.adapters.updates[evicted]
+        return next(filter(None, self._gather(self._attempt(load), lambda _: None)), None)
+
+    @torch.inference_mode()
+    def encode(self, pixels: Sequence[NDArray[np.uint8]], adapter: bytes | None) -> list[Jagged | Exception | None]:
+        """Each rank encodes the tiles that it is given, if any. Rank 0 gets the features of all."""
+        self.adapters.rows = {adapter: slice(None)} if adapter else {}
+        own = self._attempt(lambda: self._encode(pixels) if pixels else None)
+        layouts = self._gather(own, lambda features: features and (features.values.shape, features.offsets))
+        if self.group.index > 0 and isinstance(own, Jagged):
+            self.group.send(own.values, 0)
+        gathered = [own]
+        for sender, layout in enumerate(layouts[1:], 1):
+            if isinstance(layout, tuple):
+                layout = Jagged(self.group.receive(self._empty(*layout[0]), sender), layout[1])
+            gathered.append(layout)
+        return gathered
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch, ids: Tensor | None = None, rows: Tensor | None = None) -> None:
+        """Only rank 0 is given the token ids and the image rows."""
+        assert self._cache is not None
+        ids = torch.empty(len(batch.positions), dtype=torch.int64, device=self.device) if ids is None else ids
+        self.group.broadcast(ids)
+        images = None
+        if batch.places:
+            rows = self._empty(len(batch.places), self._config.row_width) if rows is None else rows
+            images = ImageRows(upload(batch.places, self.device), self.group.broadcast(rows))
+        self._batch = batch
+        self._route(slice(None))
+        paged = kernels.PagedBatch.build(self._cache, self._heads, batch.starts, batch.lengths, batch.tables)
+        self._states = self.model.decoder(ids, upload(batch.positions, self.device), images, self._cache, paged)
+
+    @torch.inference_mode()
+    def logits(self, rows: list[int]) -> Tensor:  # float32 [rows, vocabulary], on rank 0
+        """Of these tokens of the last step, in ascending order."""
+        self._route(rows)
+        states = self._states if len(rows) == len(self._states) else self._states[upload(rows, self.device)]
+        logits, group = self.model.decoder.logits(states), self.group
+        if group.index > 0:
+            group.send(logits, 0)
+        elif group.count > 1:
+            widths = [len(Rank(index, group.count).split(self._config.vocabulary)) for index in range(group.count)]
+            others = [group.receive(self._empty(len(rows), widths[index]), index) for index in range(1, group.count)]
+            logits = torch.cat([logits, *others], dim=1)
+        return logits.float()
+
+    def _encode(self, pixels: Sequence[NDArray[np.uint8]]) -> Jagged:
+        size = self._spec.processor.patch_size
+        on_device = (upload(tile, self.device, torch.uint8) for tile in pixels)
+        patches = Jagged.of([kernels.patchify(tile, size, self._scale, self._shift, self.dtype) for tile in on_device])
+        grids = tuple(Size(tile.shape[1], tile.shape[0]).grid(size) for tile in pixels)
+        features = self.model.vision.encode(Tiles(patches.values, patches.offsets, grids))
+        if len(features) != len(pixels):
+            raise ValueError(f"the plugin encoded {len(pixels)} tiles into {len(features)} items")
+        return features.with_values(features.values.to(self.dtype))
+
+    def _route(self, tokens: list[int] | slice) -> None:
+        """Tells the adapters which of these tokens are theirs."""
+        assert self._batch is not None
+        keys, lengths = self._batch.adapters, self._batch.lengths
+        self.adapters.rows = {
+            key: upload(np.repeat([own == key for own in keys], lengths)[tokens].nonzero()[0], self.device)
+            for key in filter(None, dict.fromkeys(keys))
+        }
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _attempt(self, work: Callable[[], T]) -> T | Exception:
+        try:
+            return work()
+        except Exception as error:
+            return error if self.group.index == 0 else RequestError.wrap(error)  # which is sure to pickle
+
+    def _gather(self, outcome: T | Exception, describe: Callable[[T], object]) -> list[Any]:
+        return self.group.gather_objects(outcome if isinstance(outcome, Exception) else describe(outcome))

@@ -1,0 +1,64 @@
+"""A checkpoint's tensors by name."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tilewise.contract.errors import CheckpointError
+
+
+class WeightFiles(Mapping[str, Tensor]):
+    """Maps each weight from its file when asked. Only the pages that are used are read, and they do not stay."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for file in files:
+            if file.suffix == ".bin":
+                tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+                self._readers |= {name: partial(tensors.__getitem__, name) for name in tensors}
+                continue
+            try:
+                with safe_open(file, "pt") as opened:
+                    self._readers |= {name: partial(_read, file, name) for name in opened.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise CheckpointError(f"{file} is damaged ({error}); download it again") from error
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+class Recorded(Mapping[str, Tensor]):
+    """Remembers which weights have not been read."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        self._names = frozenset(weights)
+        self.unread = set(weights)
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.unread.discard(name)
+        return self._weights[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+
+def _read(file: Path, name: str) -> Tensor:
+    with safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)
