@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. `service` and all that it imports know nothing of the web framework."""

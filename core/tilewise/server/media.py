@@ -1,0 +1,120 @@
+"""From image parts to images that intake may see. To intake a plain string is a path, so none gets there."""
+
+import asyncio
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from PIL import Image
+
+from tilewise.contract.errors import InputError
+from tilewise.contract.geometry import Size
+from tilewise.intake.images import open_image
+from tilewise.intake.intake import Intake
+from tilewise.server.admission import Ticket
+from tilewise.server.fetch import Fetcher
+from tilewise.server.local_files import read_local
+from tilewise.server.options import RequestArgs
+from tilewise.server.protocol import Part
+from tilewise.server.tensors import read_embeds
+
+T = TypeVar("T")
+
+_LOW_DETAIL_SIDE = 512
+_FETCHES_AT_ONCE = 8  # for one request
+
+
+class Media:
+    """An async context manager."""
+
+    def __init__(self, intake: Intake, args: RequestArgs) -> None:
+        self._intake, self._args, self._fetcher = intake, args, Fetcher(args)
+        self._threads = ThreadPoolExecutor(2, "tilewise-media")
+
+    async def __aenter__(self) -> Self:
+        await self._fetcher.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        await self._fetcher.__aexit__()
+
+    async def resolve(self, parts: Sequence[Part], options: dict[str, Any] | None, ticket: Ticket) -> list[object]:
+        """What stands for each of these image parts in a `Chat`."""
+        if len(parts) > self._intake.max_images:
+            raise InputError(
+                f"{len(parts)} images, but the limit is {self._intake.max_images}; raise limit_mm_per_prompt"
+            )
+        urls = {part.image_url.url for part in parts if part.image_url and not _is_data_url(part.image_url.url)}
+        files = await self._read_all(urls, ticket) if urls else {}
+        return [await self._image(part, files, options) for part in parts]
+
+    async def heavy(self, work: Callable[..., T], *arguments: object) -> T:
+        """Runs work on whole images: few at a time, to bound memory, and away from the threads of intake."""
+        return await asyncio.wrap_future(self._threads.submit(work, *arguments))
+
+    def check_size(self, size: Size) -> None:
+        if size.area > self._args.max_image_pixels:
+            raise InputError(
+                f"the image is {size.width}x{size.height}, but the limit is {self._args.max_image_pixels:,} pixels; "
+                "scale it down or raise --max-image-pixels"
+            )
+
+    async def _image(self, part: Part, files: Mapping[str, bytes], options: dict[str, Any] | None) -> object:
+        if part.image_url is None:
+            assert part.image_embeds is not None
+            if not self._args.enable_mm_embeds:
+                raise InputError("image_embeds is not accepted; send the image or set --enable-mm-embeds")
+            return await self.heavy(read_embeds, part.image_embeds)
+        url = part.image_url.url
+        image = url if _is_data_url(url) else files[url]
+        if (part.detail or part.image_url.detail) == "low":
+            return await self.heavy(self._in_low_detail, image, options)
+        return image
+
+    async def _read_all(self, urls: set[str], ticket: Ticket) -> dict[str, bytes]:
+        files: dict[str, bytes] = {}
+
+        async def read_next() -> None:
+            while urls:
+                url = urls.pop()
+                files[url] = await self._read(url, ticket)
+
+        try:
+            async with asyncio.timeout(self._args.media_timeout), asyncio.TaskGroup() as group:
+                for _ in range(min(len(urls), _FETCHES_AT_ONCE)):
+                    group.create_task(read_next())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        except TimeoutError:
+            raise InputError(
+                f"the images were not fetched within {self._args.media_timeout:g} s; "
+                "send data URLs or raise --media-timeout"
+            ) from None
+        return files
+
+    async def _read(self, url: str, ticket: Ticket) -> bytes:
+        try:
+            if len(url) > 8192 or not re.match("(https?|file)://", url, re.IGNORECASE):
+                raise InputError("an image URL is a data URL, or http, https or file in at most 8,192 characters")
+            if url[:4].lower() == "file":
+                return await read_local(url, self._args.allowed_local_media_path, ticket)
+            return await self._fetcher.fetch(url, ticket)
+        except InputError as error:
+            raise InputError(f"{url[:100]!r}: {error}") from None
+
+    def _in_low_detail(self, file: str | bytes, options: dict[str, Any] | None) -> object:
+        """Scaled down, unless this family would spend as many tokens on the smaller picture."""
+        source = open_image(file)
+        self.check_size(source.size)
+        scale = _LOW_DETAIL_SIDE / max(source.size)
+        if scale >= 1:
+            return file
+        small = Size(*(max(1, round(side * scale)) for side in source.size))
+        before, after = (len(self._intake.image(item, options).plan.tokens) for item in (file, Image.new("L", small)))
+        return source.decode().resize(small, Image.Resampling.BICUBIC) if after < before else file
+
+
+def _is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"

@@ -1,0 +1,97 @@
+"""The server as a process: it listens, drains on a signal, and exits when its engine is lost."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+
+import uvicorn
+
+from tilewise.async_llm import AsyncLLM
+from tilewise.engine_args import EngineArgs
+from tilewise.server.app import create_app
+from tilewise.server.options import ServerArgs
+from tilewise.server.supervisor import Halt
+
+logger = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 2  # for errors to reach their clients
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
+
+
+def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
+    """Returns the exit status."""
+    with bind(args) as listener:  # a port that is taken should not wait for the model to load
+        llm = AsyncLLM.from_engine_args(engine_args)
+        server = Server(llm, args)
+        # uvicorn raises the signal again after draining, which would make a clean stop look like a kill.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        server.run([listener])
+    if server.lost:
+        logging.shutdown()
+        os._exit(1)  # an ordinary exit would wait for the engine's thread, which may never return from the device
+    llm.shutdown()
+    return 0
+
+
+def bind(args: ServerArgs) -> socket.socket:
+    """Connections are refused until the server runs."""
+    # asyncio turns Nagle's algorithm off only for sockets that name their protocol.
+    listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((args.host, args.port))
+    except OSError as error:
+        listener.close()
+        raise OSError(f"cannot listen on {args.host} port {args.port}: {error}; change --host or --port") from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, llm: AsyncLLM, args: ServerArgs) -> None:
+        self._llm, self._args, self._halt = llm, args, Halt()
+        self._steps, self._progressed = 0, time.monotonic()
+        self.lost = False
+        config = uvicorn.Config(
+            create_app(llm, args, self._halt),
+            loop="asyncio",
+            http="h11",  # the other parser puts no bound on headers
+            ws="none",
+            log_config=None,
+            log_level=args.uvicorn_log_level,
+            access_log=not args.disable_uvicorn_access_log,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=args.shutdown_timeout + _LAST_WORDS_SECONDS,
+            ssl_certfile=args.ssl_certfile,
+            ssl_keyfile=args.ssl_keyfile,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        host, port, *_ = self.servers[0].sockets[0].getsockname()
+        scheme, host = "https" if self.config.is_ssl else "http", f"[{host}]" if ":" in host else host
+        logger.info("serving %s at %s://%s:%d", self._llm.args.model, scheme, host, port)
+
+    async def on_tick(self, counter: int) -> bool:
+        if reason := self._loss():
+            logger.error("%s; exiting", reason)
+            self.lost, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
+            self._halt.set(reason)
+        return self.lost or await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._args.shutdown_timeout, self._halt.set, "the server has shut down")
+        await super().shutdown(sockets)
+
+    def _loss(self) -> str | None:
+        if self._llm.errored:
+            return "the engine has stopped"
+        stats, now = self._llm.stats(), time.monotonic()
+        if stats.steps != self._steps or not (stats.running or stats.waiting):
+            self._steps, self._progressed = stats.steps, now
+        if now - self._progressed > self._args.step_timeout:
+            return f"the engine has finished no step in {self._args.step_timeout:g} s (--step-timeout)"
+        return None
