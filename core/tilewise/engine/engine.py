@@ -2,7 +2,7 @@
 
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
@@ -63,6 +63,7 @@ class Engine:
         processor: MultiModalProcessor[Any, Any],
         tokenizer: PromptTokenizer,
         runner: Runner,
+        workers: Executor,
         limits: Limits,
         seed: int | None,
     ) -> None:
@@ -71,7 +72,7 @@ class Engine:
         self._processor, self._tokenizer, self._runner = processor, tokenizer, runner
         self._seeds = random.Random(seed)
         self._stats = Stats(total_blocks=limits.blocks)
-        self._workers = ThreadPoolExecutor(limits.image_threads, "tilewise-images")
+        self._workers = workers
         runner.allocate(limits.blocks, limits.block_size)
         self.reset()
 

@@ -1,7 +1,9 @@
 """The memory that the costliest step takes, beside the weights and the caches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,15 @@ from tilewise.sampling_params import SamplingParams
 
 _SLACK = 2**28  # for the kernels' workspaces, which grow with the context up to a bound, and for fragmentation
 _COSTLIEST = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=0)
+
+
+class _AtOnce(Executor):
+    """With threads, the first step would see only the images that happen to be cut, and might not be full."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*arguments, **named))
+        return future
 
 
 def estimate_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits) -> int:
@@ -33,7 +44,7 @@ def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits
     tokens = max(sum(len(getattr(work, "tokens", ())) + 2 * limits.block_size for work in load) for load in loads)
     blocks = -(-tokens // limits.block_size) + limits.sequences
     trial = replace(limits, blocks=blocks, image_cache_bytes=0, prefix_caching=False)
-    engine = Engine(spec.processor, intake.tokenizer, runner, trial, seed=0)
+    engine = Engine(spec.processor, intake.tokenizer, runner, _AtOnce(), trial, seed=0)
 
     def serve() -> None:
         for load in loads:
@@ -58,16 +69,15 @@ def _images(intake: Intake, limits: Limits) -> Iterator[Work]:
     """Each of the plugin's dummy sizes, often enough to fill a step. Noise makes every tile different."""
     noise = np.random.default_rng(0)
     for size, options, patches in intake.planner.dummies if intake.max_images else []:
-        for _ in range(-(-limits.patches // sum(patches))):
+        settings = options.model_dump(exclude_unset=True, by_alias=True)
+        for copy in range(-(-limits.patches // sum(patches))):
             pixels = noise.integers(0, 256, (size.height, size.width, 3), np.uint8)
-            settings = options.model_dump()
             image = intake.image(pixels, settings)
-            if len(image.plan.tokens) + 2 >= intake.context:  # too long for a prompt, but `embed_images` takes it
-                yield image
+            if copy > 0 or len(image.plan.tokens) + 2 >= intake.context:
+                yield image  # as `embed_images` sends it, which takes neither a sequence nor room in the context
                 continue
-            prompt = TextPrompt(
-                prompt=intake.placeholder, multi_modal_data={"image": pixels}, mm_processor_kwargs=settings
-            )
+            data = {"image": pixels}
+            prompt = TextPrompt(prompt=intake.placeholder, multi_modal_data=data, mm_processor_kwargs=settings)
             yield intake.request(prompt, _COSTLIEST)
 
 

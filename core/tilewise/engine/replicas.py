@@ -1,7 +1,6 @@
 """Several engines on one machine, each in a process of its own. Intake stays in the caller's."""
 
 import os
-import pickle
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -11,6 +10,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import cloudpickle
 import torch
 
 from tilewise.child import Child
@@ -109,7 +109,7 @@ class Replicas(Host):
             index, request_id, work = message
             try:
                 # A grammar's state cannot travel, so the replica compiles it again.
-                data = pickle.dumps((request_id, replace(work, guide=None) if isinstance(work, Request) else work))
+                data = cloudpickle.dumps((request_id, replace(work, guide=None) if isinstance(work, Request) else work))
             except Exception as error:
                 self._finish(request_id, RequestError.wrap(error))
             else:

@@ -1,6 +1,7 @@
 """From options to an engine whose limits fit the machine."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -42,7 +43,8 @@ def start(args: EngineArgs) -> tuple[Intake, Engine]:
     intake.context = min(context, limits.blocks * limits.block_size)
     if intake.context < context:
         logger.warning("the context is cut from %d to %d tokens to fit memory", context, intake.context)
-    return intake, Engine(spec.processor, intake.tokenizer, runner, limits, args.seed)
+    workers = ThreadPoolExecutor(limits.image_threads, "tilewise-images")
+    return intake, Engine(spec.processor, intake.tokenizer, runner, workers, limits, args.seed)
 
 
 def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
@@ -94,7 +96,7 @@ def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_by
     logger.info("memory on %s: %s", runner.device, where)
     if blocks < (per_context if args.max_model_len else 1):
         raise ValueError(
-            f"the KV cache cannot hold a context of {context} tokens: {where}; lower max_model_len or "
-            "max_num_batched_tokens, or raise gpu_memory_utilization"
+            f"the KV cache cannot hold a context of {context} tokens: {where}; lower max_model_len, "
+            "max_num_seqs or max_num_batched_tokens, or raise gpu_memory_utilization"
         )
     return replace(limits, blocks=blocks, idle_blocks=idle_blocks, image_cache_bytes=image_cache_bytes)

@@ -176,14 +176,18 @@ def _from_pil(item: Image.Image) -> ImageSource:
         return _from_bytes(data)
 
     def decode() -> Image.Image:
-        with _callers_images:
-            copy = item.copy()
+        copy = _copy_of(item)
         _check_unchanged("the PIL image", digest, _digest_pil(copy, orientation))
         return appearance.as_shown(copy, orientation)
 
     orientation = appearance.pending_orientation(item)
     digest = _digest_pil(item, orientation)
     return ImageSource(appearance.turned(Size(*item.size), orientation), digest, decode)
+
+
+def _copy_of(item: Image.Image) -> Image.Image:
+    with _callers_images:
+        return item.copy()
 
 
 def _untouched_file(item: Image.Image) -> bytes | None:
