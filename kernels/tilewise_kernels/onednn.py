@@ -1,6 +1,7 @@
 """oneDNN's matrix product. torch reaches it only through private operations, so they are checked before use."""
 
 import logging
+import os
 from functools import cache
 
 import torch
@@ -27,6 +28,11 @@ POST_OPS: dict[str | None, PostOp] = {
 # The layout chosen for this many rows serves every row count. The one for a single row does not in float32.
 _ROWS_HINT = 64
 
+# Code generated for one shape takes about 0.45 MB, and by default that of the last 1,024 shapes is kept. A step needs
+# a few dozen. oneDNN and torch's wrapper each have a cache, and read its size from the environment at first use.
+_CACHED_SHAPES = 256
+_CACHE_SIZE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+
 
 def pack(weight: Tensor) -> Tensor:
     """A copy of `weight`, [out, in], in the blocked layout that the product reads."""
@@ -50,6 +56,8 @@ def supports(device: torch.device, dtype: torch.dtype) -> bool:
 def _works(dtype: torch.dtype) -> bool:
     if not cpu.is_x86():
         return False
+    for name in _CACHE_SIZE_VARIABLES:
+        os.environ.setdefault(name, str(_CACHED_SHAPES))
     try:
         correct = all(torch.allclose(got.float(), wanted, rtol=2e-2, atol=0) for got, wanted in _samples(dtype))
     except (AttributeError, RuntimeError, TypeError) as error:
