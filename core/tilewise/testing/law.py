@@ -1,15 +1,19 @@
 """Trying a statement on cases, and narrowing a failure down."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from tilewise.contract import CheckpointError
 from tilewise.testing.cases import Case
 from tilewise.testing.reference import ReferenceFailed
 from tilewise.testing.strategies import drawn_cases
 from tilewise.testing.subject import Subject
 from tilewise.testing.verdicts import LawBroken, NotChecked
+
+_NARROWING_SECONDS = 120  # on a large model each try takes seconds
 
 Check = Callable[[Subject, Case], None]
 Cases = Callable[[Subject, str], Iterable[Case]]
@@ -36,7 +40,6 @@ class Law:
     def __call__(self, subject: Subject, *cases: Case) -> int:
         """Checks the given cases, or else its own. Returns how many it checked, or raises `LawBroken`."""
         __tracebackhide__ = True
-        subject.spec  # noqa: B018 - a checkpoint that does not load breaks no law
         checked, excuse = 0, ""
         for case in cases or self.cases(subject, self.name):
             try:
@@ -44,7 +47,7 @@ class Law:
                 checked += 1
             except ReferenceFailed as failure:
                 excuse = f"on {case} with {failure}"
-            except NotChecked:
+            except (NotChecked, CheckpointError):
                 raise
             except Exception as error:
                 case, cause = self._smallest(subject, case, error)
@@ -56,10 +59,12 @@ class Law:
 
     def _smallest(self, subject: Subject, case: Case, error: Exception) -> tuple[Case, Exception]:
         """Drops images, then bisects each side. Hypothesis's shrinker would run the model hundreds of times."""
-        found = case, error
+        found, deadline = (case, error), time.monotonic() + _NARROWING_SECONDS
 
         def breaks(candidate: Case) -> bool:
             nonlocal found
+            if time.monotonic() > deadline:
+                return False
             try:
                 self.check(subject, candidate)
             except Exception as other:
@@ -75,10 +80,12 @@ class Law:
         while any(map(breaks, found[0].parts())):
             pass
         for index in range(len(found[0].sizes)):
+            sizes = found[0].sizes
+            if breaks(case.with_sizes([*sizes[:index], (1, 1), *sizes[index + 1 :]])):
+                continue
             # The long side goes first, so that the image does not grow thinner than a reference can bear.
-            for side, length in sorted(found[0].sizes[index]._asdict().items(), key=lambda item: -item[1]):
-                if length > 1 and not breaks_at(index, side, 1):
-                    bisect_left(range(length), True, lo=2, key=partial(breaks_at, index, side))
+            for side, length in sorted(sizes[index]._asdict().items(), key=lambda item: -item[1]):
+                bisect_left(range(length), True, lo=1, key=partial(breaks_at, index, side))
         return found
 
 

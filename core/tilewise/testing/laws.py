@@ -19,7 +19,6 @@ from tilewise.testing.verdicts import (
     LOGPROB_TOLERANCE,
     ROW_TOLERANCE,
     LawBroken,
-    NotChecked,
     expect_close,
     expect_same,
     expect_same_tokens,
@@ -88,7 +87,7 @@ def bound(subject: Subject, case: Case) -> None:
 @law()
 def parity(subject: Subject, case: Case) -> None:
     """Prompt tokens, pixels and log-probabilities equal the reference's."""
-    reference = _reference(subject)
+    reference = subject.needed_reference()
     prepared = prepare(reference, case)
     tiles = [tile for image in subject.tiles(case) for tile in image]
     expect_same(len(tiles), len(prepared.tiles), "the number of tiles", "the reference has")
@@ -110,7 +109,7 @@ def embeddings(subject: Subject, case: Case) -> None:
 
     places = [index for index, plan in enumerate(subject.plans(case)) if tiled_as_alone(index, plan)]
     if not places:
-        return embeddings.check(subject, case.with_sizes(case.sizes[:1]))
+        case, places = case.with_sizes(case.sizes[:1]), [0]
     items: list[object] = list(case.images())
     llm = subject.llm(case.options)
     for index in places[1:] or places:  # the first of several stays an image, so that the two kinds are mixed
@@ -118,7 +117,7 @@ def embeddings(subject: Subject, case: Case) -> None:
     ours, theirs = subject.answer(case, items), subject.answer(case)
     expect_same_tokens(ours.prompt, theirs.prompt, "the images give")
     expect_close(ours.logprobs, theirs.logprobs, LOGPROB_TOLERANCE, "the log-probability", "the images give")
-    return None
+    expect_same(ours.tokens, theirs.tokens, "the answer", "the images give")
 
 
 LAWS = (count, independence, bound, parity, embeddings, service, patching)
@@ -127,7 +126,7 @@ LAWS = (count, independence, bound, parity, embeddings, service, patching)
 @law()
 def bfloat16(subject: Subject, case: Case) -> None:
     """Against the float32 reference, our error in bfloat16 is at most 1.5 times the reference's own."""
-    reference = _reference(subject)
+    reference = subject.needed_reference()
     prepared, answer = prepare(reference, case), subject.answer(case, dtype=torch.bfloat16)
     expect_same_tokens(answer.prompt, prepared.tokens, "the reference has")
     exact, rounded = (_scored(reference, prepared, answer, dtype) for dtype in (torch.float32, torch.bfloat16))
@@ -143,12 +142,6 @@ def sensitivity(subject: Subject, case: Case) -> None:
     right, wrong = subject.answer(case), subject.answer(case, [*others, picture(last.size, seed=len(case.sizes))])
     if (change := float((right.logprobs - wrong.logprobs).abs().max())) < _NOTICED:
         raise LawBroken(f"a wrong image moves the log-probabilities by {change:.2g}, but {_NOTICED} is needed")
-
-
-def _reference(subject: Subject) -> Reference:
-    if subject.reference is None:
-        raise NotChecked(f"there is no reference for {subject.checkpoint.name}")
-    return subject.reference
 
 
 def _scored(reference: Reference, prepared: Prepared, answer: Answer, dtype: torch.dtype) -> Tensor:

@@ -1,27 +1,27 @@
 """The implementation that a plugin must agree with."""
 
-import builtins
-import importlib
 import importlib.util
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import transformers
-from PIL.Image import Image
+from PIL import Image
 from torch import Tensor
+from transformers.models.auto import processing_auto
 from transformers.models.auto.configuration_auto import model_type_to_module_name
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
-from tilewise.contract import Checkpoint, HFProcessor, Size
+from tilewise.contract import Checkpoint, CheckpointError, HFProcessor, Size
 from tilewise.testing.cases import Case
+from tilewise.testing.pristine import pristine
 
 _LONGEST, _THINNEST = 8192, 256
+_PROCESSORS: Mapping[str, str] = vars(processing_auto)["PROCESSOR_MAPPING_NAMES"]  # by model type
 
 
 class ReferenceFailed(Exception):
@@ -42,7 +42,7 @@ class Reference(Protocol):
     def placeholder(self) -> str:
         """The text that stands for an image in the reference's prompts."""
 
-    def prepare(self, text: str, images: Sequence[Image], options: Mapping[str, Any]) -> Prepared:
+    def prepare(self, text: str, images: Sequence[Image.Image], options: Mapping[str, Any]) -> Prepared:
         """`options` are the plugin's `mm_processor_kwargs`."""
 
     def logprobs(self, prepared: Prepared, answer: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -50,10 +50,8 @@ class Reference(Protocol):
 
 
 def prepare(reference: Reference, case: Case) -> Prepared:
-    """References enlarge the short side or pad to a square, which takes gigabytes for a long image."""
     for size in case.sizes:
-        if max(size) > min(_LONGEST, _THINNEST * min(size)):
-            raise ReferenceFailed(f"a side over {_LONGEST} pixels or {_THINNEST} times the other, which is not tried")
+        _expect_bearable(size)
     return reference.prepare(case.text(reference.placeholder), case.images(), case.options)
 
 
@@ -87,9 +85,12 @@ class TransformersReference:
         accepted = inspect.signature(kind.__init__).parameters
         saved = {name: value for name, value in checkpoint.json("processor_config.json").items() if name in accepted}
         parts = {"image_processor": checkpoint.load_image_processor(), "tokenizer": checkpoint.load_tokenizer()}
-        return kind(**saved | dict.fromkeys(kind.get_attributes()) | parts | self._settings)
+        try:
+            return kind(**saved | dict.fromkeys(kind.get_attributes()) | parts | self._settings)
+        except (AttributeError, ImportError, TypeError) as error:
+            raise CheckpointError(f"the reference's {kind.__name__} does not load: {error}") from error
 
-    def prepare(self, text: str, images: Sequence[Image], options: Mapping[str, Any]) -> Prepared:
+    def prepare(self, text: str, images: Sequence[Image.Image], options: Mapping[str, Any]) -> Prepared:
         processor, settings = self.processor, self.processor_kwargs(options)
         with _may_fail():
             inputs = processor(text=[text], images=[list(images)], return_tensors="pt", **settings)
@@ -112,6 +113,16 @@ class TransformersReference:
             logits = self._models[dtype](**inputs, use_cache=False, logits_to_keep=len(answer)).logits
         return logits[0, -len(answer) :].float().log_softmax(-1)
 
+    def prompt_tokens(self, case: Case) -> list[int]:
+        """Those of `prepare`, several times sooner: the images are blank, and their values are left alone."""
+        for size in case.sizes:
+            _expect_bearable(size)
+        text, images = case.text(self.placeholder), [Image.new("RGB", size) for size in case.sizes]
+        processor, settings = self.processor, self.processor_kwargs(case.options)
+        settings |= {"resample": Image.Resampling.NEAREST, "do_rescale": False, "do_normalize": False}
+        with _may_fail():
+            return list(map(int, processor(text=[text], images=[images], **settings)["input_ids"][0]))
+
     def estimate(self, size: Size, options: Mapping[str, Any]) -> int | None:
         """The processor's forecast of an image's tokens or of its rows, which does not always agree with its work."""
         processor, settings = self.processor, self.processor_kwargs(options)
@@ -121,6 +132,12 @@ class TransformersReference:
             )
         except Exception:
             return None
+
+
+def _expect_bearable(size: Size) -> None:
+    """References enlarge the short side or pad to a square, which takes gigabytes for a long image."""
+    if max(size) > min(_LONGEST, _THINNEST * min(size)):
+        raise ReferenceFailed(f"a side over {_LONGEST} pixels or {_THINNEST} times the other, which is not tried")
 
 
 @contextmanager
@@ -150,37 +167,18 @@ def _unpadded(pixels: Any) -> Iterator[Tensor]:
 def _processor_name(checkpoint: Checkpoint) -> str:
     files = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
     named = (checkpoint.json(file).get("processor_class") for file in files)
-    return next(filter(None, named), None) or PROCESSOR_MAPPING_NAMES[checkpoint.config["model_type"]]
+    return next(filter(None, named), None) or _PROCESSORS[checkpoint.config["model_type"]]
 
 
-@cache
 def _for_images(name: str) -> Any:
     """A subclass of the processor that does without a video processor, since those need torchvision."""
 
     def check_argument_for_proper_class(self: Any, attribute: str, argument: object) -> object:
-        return argument and original.check_argument_for_proper_class(self, attribute, argument)
+        return None if argument is None else original.check_argument_for_proper_class(self, attribute, argument)
 
-    original = getattr(_processing_module(name), name)
-    return type(name, (original,), {"check_argument_for_proper_class": check_argument_for_proper_class})
-
-
-def _processing_module(name: str) -> Any:
-    kinds = (model_type_to_module_name(kind) for kind, known in PROCESSOR_MAPPING_NAMES.items() if known == name)
+    kinds = (model_type_to_module_name(kind) for kind, known in _PROCESSORS.items() if known == name)
     paths = (f"transformers.models.{kind}.processing_{kind}" for kind in kinds)
-    spec = next(filter(None, map(importlib.util.find_spec, paths)))
-    try:
-        return importlib.import_module(spec.name)
-    except ModuleNotFoundError as error:
-        if error.name != "torchvision":
-            raise
-
-    # It takes a geometry helper from the torchvision image processor. A private copy takes the Pillow one's twin.
-    def import_for_pillow(module: str, *arguments: Any) -> Any:
-        twin = module.replace("image_processing_", "image_processing_pil_")
-        return builtins.__import__(twin if arguments[-1] == 1 else module, *arguments)
-
-    copy = importlib.util.module_from_spec(spec)
-    vars(copy)["__builtins__"] = vars(builtins) | {"__import__": import_for_pillow}
-    assert spec.loader is not None
-    spec.loader.exec_module(copy)
-    return copy
+    if (path := next(filter(importlib.util.find_spec, paths), None)) is None:
+        raise CheckpointError(f"transformers has no {name} to serve as the reference; give another, or none")
+    original = getattr(pristine(path), name)
+    return type(name, (original,), {"check_argument_for_proper_class": check_argument_for_proper_class})

@@ -18,37 +18,45 @@ _ALLOWANCE = 256 * _MIB
 _BYTES_PER_PIXEL = 16  # of the image: a few copies at Pillow's four bytes
 
 # Lengths grow by steps, so that a plugin that blows an image up is caught before it exhausts the machine.
-_STEPS = [(1, 1200), (1, 10_000)]
-_EXTREME = (1, 100_000)
+_STEPS = (1200, 10_000)
+_THIN = (1, 100_000)
 _LARGE = [(690, 15_420), (8000, 6000)]
 _EXAMPLES_FOR_LARGE = 4
 
 
 def _cases(subject: Subject, name: str) -> Iterator[Case]:
+    """Each option set gets the thinnest images together. They come alone too, as a family may cut those otherwise."""
+    thorough = subject.examples >= _EXAMPLES_FOR_LARGE
     for index, options in enumerate(subject.options):
-        yield Case(_EXTREME, (1, 1), _EXTREME[::-1], options=options)
-        for size in [_EXTREME, *(_LARGE if subject.examples >= _EXAMPLES_FOR_LARGE and not index else [])]:
-            yield from (Case(turned, options=options) for turned in (size, size[::-1]))
+        yield Case(_THIN, _THIN[::-1], options=options)
+        for size in [(1, 1), _THIN, *_LARGE * thorough] if thorough or not index else []:
+            yield from (Case(turned, options=options) for turned in dict.fromkeys([size, size[::-1]]))
 
 
 def _check(subject: Subject, case: Case) -> None:
-    for longest in (length for _, length in _STEPS if length < max(map(max, case.sizes))):
+    for longest in (step for step in _STEPS if step < max(map(max, case.sizes))):
         _expect_bounded(subject, case.with_sizes([[min(side, longest) for side in size] for size in case.sizes]))
     _expect_bounded(subject, case)
-    if sum(len(plan.tokens) for plan in subject.plans(case)) + 64 <= subject.context:
+    if subject.fits(case):
         subject.answer(case)
+    elif len(case.sizes) == 1:  # too long for this context, which is no fault of the plugin's
+        subject.llm(case.options).embed_images(case.images(), mm_processor_kwargs=case.options, use_tqdm=False)
     _expect_refusals(subject, case)
 
 
 def _expect_bounded(subject: Subject, case: Case) -> None:
     """Watches the process's resident memory, since tracemalloc sees neither Pillow's nor torch's."""
-    peak = peak_during(torch.device("cpu"), lambda: subject.tiles(case))
+
+    def cut() -> None:
+        subject.tiles(case)
+
+    peak = peak_during(torch.device("cpu"), cut)
     if peak > (limit := _ALLOWANCE + _BYTES_PER_PIXEL * sum(size.area for size in case.sizes)):
         raise LawBroken(f"cutting {case} took {peak // _MIB} MiB, but the limit is {limit // _MIB} MiB")
 
 
 def _expect_refusals(subject: Subject, case: Case) -> None:
-    width, size = subject.spec.decoder.width, case.sizes[0]
+    width, size = subject.spec.decoder.row_width, case.sizes[0]
     invalid = {
         "bytes that are no image": b"no image",
         "an array with no pixels": torch.zeros(0, 5, 3, dtype=torch.uint8),

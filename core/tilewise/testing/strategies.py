@@ -12,7 +12,6 @@ from tilewise.testing.cases import Case
 from tilewise.testing.subject import Subject
 
 _CANDIDATES = 12  # for each case, to find one within the budget
-_TEXT = 64  # tokens to leave for a prompt's text and its answer
 _TOKENS = 4096  # a reference may hold a mask of this many squared
 
 
@@ -52,8 +51,8 @@ def drawn_cases(subject: Subject, law: str, number: int) -> Iterator[Case]:
     kinds = ["pair", "one", *["any"] * number][:number]
     for index, (kind, options) in enumerate(zip(kinds, cycle(subject.options))):
         pool = _pool(kind, law, _CANDIDATES * kinds.count(kind))
-        candidates = islice(cycle(pool), _CANDIDATES * kinds[:index].count(kind), None)
-        cases = [Case(*sizes, options=options) for sizes in islice(candidates, _CANDIDATES)]
+        start = _CANDIDATES * kinds[:index].count(kind)
+        cases = [Case(*sizes, options=options) for sizes in islice(cycle(pool), start, start + _CANDIDATES)]
         yield _fitted(subject, min(cases, key=lambda case: _excess(subject, case)))
 
 
@@ -79,17 +78,16 @@ def _pool(kind: str, seed: str, number: int) -> list[tuple[Size, ...]]:
 
 def _excess(subject: Subject, case: Case) -> float:
     """1 within the budget. A case that the plugin cannot plan is kept, for the law to report."""
+    patch_size = subject.spec.processor.patch_size
     try:
         plans = subject.plans(case)
     except Exception:
         return 0
-    patches = sum(sum(plan.patches(subject.spec.processor.patch_size)) for plan in plans)
+    patches = sum(sum(plan.patches(patch_size)) for plan in plans)
     return max(1, patches / subject.patches, sum(len(plan.tokens) for plan in plans) / _TOKENS)
 
 
 def _fitted(subject: Subject, case: Case) -> Case:
-    while _excess(subject, case) and len(case.sizes) > 1:
-        if sum(len(plan.tokens) for plan in subject.plans(case)) + _TEXT <= subject.context:
-            break
+    while len(case.sizes) > 1 and _excess(subject, case) and not subject.fits(case):
         case = next(case.parts())
     return case

@@ -20,10 +20,12 @@ from tilewise.runner.runner import Runner
 from tilewise.sampling_params import SamplingParams
 from tilewise.testing.cases import Case
 from tilewise.testing.reference import Reference, TransformersReference
+from tilewise.testing.verdicts import NotChecked
 
 _CONTEXT = 16384
 _ALTERNATIVES = 20
-_ANSWER = 4  # the first token comes from the prefill, and the others from decoding
+_ANSWER = {torch.float32: 4, torch.bfloat16: 24}  # rounding errors are compared by their mean, which takes more
+_TEXT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,15 @@ class Subject:
             self._engines[key] = LLM(self.checkpoint.name, **settings)
         return self._engines[key]
 
+    def needed_reference(self) -> Reference:
+        if self.reference is None:
+            raise NotChecked(f"there is no reference for {self.checkpoint.name}")
+        return self.reference
+
+    def fits(self, case: Case) -> bool:
+        """Whether the context holds the case's images, its text and an answer."""
+        return sum(len(plan.tokens) for plan in self.plans(case)) + _TEXT <= self.context
+
     def runner(self) -> Runner:
         """The engine's own. Which tiles share a step depends on its threads' timing, and the laws must choose."""
         return self.llm()._engine._runner
@@ -120,7 +131,7 @@ class Subject:
         # Fed back to a reference, a row token would be taken for one more row of the image.
         banned = {plan.row_token: -100.0 for plan in self.plans(case)}
         params = SamplingParams(
-            temperature=0, max_tokens=_ANSWER, ignore_eos=True, logprobs=_ALTERNATIVES, logit_bias=banned
+            temperature=0, max_tokens=_ANSWER[dtype], ignore_eos=True, logprobs=_ALTERNATIVES, logit_bias=banned
         )
         [output] = self.llm(case.options, dtype).generate([prompt], params, use_tqdm=False)
         completion = output.outputs[0]

@@ -10,44 +10,70 @@ from tilewise.contract import Size
 from tilewise.intake.tokenizer import PLACEHOLDER
 from tilewise.testing.cases import Case
 from tilewise.testing.law import Law
-from tilewise.testing.reference import ReferenceFailed, TransformersReference, prepare
+from tilewise.testing.reference import Reference, ReferenceFailed, TransformersReference, prepare
 from tilewise.testing.subject import Subject
-from tilewise.testing.verdicts import NotChecked, expect_same, expect_same_tokens
+from tilewise.testing.verdicts import expect_same, expect_same_tokens
 
 Counter = Callable[[Size, Mapping[str, Any]], int | Sequence[int] | None]
 """The tokens that replace a lone image's placeholder, or their number. None where the reference fails."""
 
 _FIXED = [(1, 1), (1, 5000), (1, 100_000), (690, 15_420), (8000, 6000), (4096, 4096)]
-_SPOT_CHECKS = 2
+_SPOT_CHECK_EVERY = 200
 
 
-def sweep(subject: Subject, sizes: int = 200, counter: Counter | None = None) -> int:
-    """Tries that many sizes under each option set. Returns how many were compared, or raises `LawBroken`.
+def sweep(subject: Subject, sizes: int | None = None, counter: Counter | None = None) -> int:
+    """Tries that many sizes under each option set, by default 100 for each of the subject's examples.
 
-    Without a `counter`, the reference's processor does the counting. transformers' forecast stands in for that slow
-    work only where it agrees with the plan, and only after it has proved right on real images.
+    Without a `counter`, the reference counts. Returns how many sizes were compared, or raises `LawBroken`.
     """
     __tracebackhide__ = True
-    reference = subject.reference
-    if counter is None and reference is None:
-        raise NotChecked(f"there is no reference for {subject.checkpoint.name}")
-    confirmed: list[Mapping[str, Any]] = []
+    number = 100 * subject.examples if sizes is None else sizes
+    if number < 1:
+        raise ValueError(f"a sweep of {number} sizes compares nothing; ask for at least one")
 
     def check(subject: Subject, case: Case) -> None:
+        assert counter is not None
         [size], [plan] = case.sizes, subject.plans(case)
-        if counter is not None:
-            return _expect_counted(plan.tokens, counter(size, case.options))
-        assert reference is not None
-        estimate = reference.estimate(size, case.options) if isinstance(reference, TransformersReference) else None
-        foreseen = estimate in (plan.rows, len(plan.tokens))
-        if not foreseen or confirmed.count(case.options) < _SPOT_CHECKS:
-            tokens = list(prepare(reference, case).tokens)
-            expect_same_tokens(_prompt(subject, case, plan.tokens), tokens, "the reference has")
-            confirmed.extend([case.options] * foreseen)
-        return None
+        if (theirs := counter(size, case.options)) is None:
+            raise ReferenceFailed("no count")
+        if isinstance(theirs, Sequence):
+            expect_same_tokens(plan.tokens, theirs, "the reference has")
+        else:
+            expect_same(len(plan.tokens), theirs, "the number of tokens", "the reference has")
 
-    cases = [Case(size, options=each) for each in subject.options for size in hard_sizes(subject, each, sizes)]
-    return Law("sweep", check)(subject, *cases)
+    compared = 0
+    for options in subject.options:
+        law = Law("sweep", check if counter else _AgainstReference(subject.needed_reference()))
+        compared += law(subject, *(Case(size, options=options) for size in hard_sizes(subject, options, number)))
+    return compared
+
+
+class _AgainstReference:
+    """transformers' forecast saves running its processor, but only where it agrees with the plan.
+
+    Some processors forecast an image's rows and others all its tokens. The first run that confirms one tells which.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._forecast_of: str | None = None
+        self._unconfirmed = 0
+
+    def __call__(self, subject: Subject, case: Case) -> None:
+        reference, [size], [plan] = self._reference, case.sizes, subject.plans(case)
+        marked = subject.tokenizer.encode(case.text(subject.spec.processor.placeholder))
+        ours = [token for each in marked for token in (plan.tokens if each == PLACEHOLDER else [each])]
+        if not isinstance(reference, TransformersReference):
+            expect_same_tokens(ours, prepare(reference, case).tokens, "the reference has")
+            return
+        forecast = reference.estimate(size, case.options)
+        agreeing = [
+            name for name, count in {"tokens": len(plan.tokens), "rows": plan.rows}.items() if count == forecast
+        ]
+        self._unconfirmed += 1
+        if self._forecast_of not in agreeing or self._unconfirmed > _SPOT_CHECK_EVERY:
+            expect_same_tokens(ours, reference.prompt_tokens(case), "the reference has")
+            self._forecast_of, self._unconfirmed = self._forecast_of or next(iter(agreeing), None), 0
 
 
 def hard_sizes(subject: Subject, options: Mapping[str, Any], number: int) -> list[Size]:
@@ -89,18 +115,3 @@ def hard_sizes(subject: Subject, options: Mapping[str, Any], number: int) -> lis
 
     endless = drawn()
     return list(islice(distinct(chain(islice(endless, 2), _FIXED, endless)), number))
-
-
-def _expect_counted(ours: Sequence[int], theirs: int | Sequence[int] | None) -> None:
-    if theirs is None:
-        raise ReferenceFailed("no count")
-    if isinstance(theirs, Sequence):
-        expect_same_tokens(ours, theirs, "the reference has")
-    else:
-        expect_same(len(ours), theirs, "the number of tokens", "the reference has")
-
-
-def _prompt(subject: Subject, case: Case, image: Sequence[int]) -> list[int]:
-    marked = subject.tokenizer.encode(case.text(subject.spec.processor.placeholder))
-    at = marked.index(PLACEHOLDER)
-    return [*marked[:at], *image, *marked[at + 1 :]]

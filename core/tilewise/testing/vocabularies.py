@@ -30,7 +30,7 @@ def small_tokenizer(
     named = dict(named_tokens or {})
     unknown = None if kind == "bytes" else "<unk>"
     backend.add_special_tokens(list(filter(None, [unknown, bos, eos, *special_tokens, *named.values()])))
-    if add_bos:
+    if bos and add_bos:
         start = [(bos, backend.token_to_id(bos))]
         backend.post_processor = processors.TemplateProcessing(f"{bos} $A", f"{bos} $A {bos}:1 $B:1", start)
     return transformers.TokenizersBackend(

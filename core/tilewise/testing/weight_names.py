@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from tilewise.contract import Checkpoint, CheckpointError, ModelSpec, WeightMap
 from tilewise.layers import FusedLinear
 from tilewise.plugins import registry
-from tilewise.runner.weights import Model, load_weights
+from tilewise.runner.weights import Model, load_weights, part_names
 from tilewise.testing.verdicts import LawBroken
 
 _META = torch.device("meta")
@@ -53,9 +53,9 @@ def layout(
     """Our name, their name and our shape. `is_whole` tells from their name whether a fused layer is stored whole."""
     for prefix, module in Model(spec, spec.decoder.default_context).named_modules():
         for kind, parameter in module.named_parameters(recurse=False):
-            name, parent = f"{prefix}.{kind}", prefix.rpartition(".")[0]
-            rows = module.parts.items() if isinstance(module, FusedLinear) else ()
-            parts = {f"{parent}.{part}.{kind}": torch.Size([size, *parameter.shape[1:]]) for part, size in rows}
+            name = f"{prefix}.{kind}"
+            rows = part_names(module, name) if isinstance(module, FusedLinear) else {}
+            parts = {part: torch.Size([size, *parameter.shape[1:]]) for part, size in rows.items()}
             if not parts or is_whole(weights.source(name)):
                 parts = {name: parameter.shape}
             yield from ((ours, weights.source(ours), shape) for ours, shape in parts.items())

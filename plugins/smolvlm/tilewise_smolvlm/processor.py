@@ -8,10 +8,11 @@ import numpy as np
 from PIL.Image import Image
 from pydantic import Field
 from torch import Tensor
-from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+from transformers.models.idefics3.image_processing_pil_idefics3 import MAX_IMAGE_SIZE, get_resize_output_image_size
 
 from tilewise.contract import (
     Checkpoint,
+    CheckpointError,
     Grid,
     HFProcessor,
     ImageEmbeddings,
@@ -29,7 +30,7 @@ ONE_TILE = Grid(1, 1)
 
 
 class LongestEdge(Options):
-    longest_edge: int = Field(ge=1)
+    longest_edge: int = Field(ge=1, le=MAX_IMAGE_SIZE)
 
 
 class SmolVLMOptions(Options):
@@ -52,6 +53,10 @@ class SmolVLMProcessor(MultiModalProcessor[SmolVLMOptions, SmolVLMPlan]):
         self.patch_size = config.vision_config.patch_size
         self.side: int = self.hf.image_processor.max_image_size["longest_edge"]
         self.rows_per_tile: int = (self.side // self.patch_size // config.scale_factor) ** 2
+        if not self.hf.image_processor.do_resize:
+            raise CheckpointError("do_resize is false in the image processor, but only true is supported")
+        if (stated := checkpoint.json("processor_config.json").get("image_seq_len")) not in (None, self.rows_per_tile):
+            raise CheckpointError(f"image_seq_len is {stated}, but a tile has {self.rows_per_tile} rows; correct it")
         self.row_token = self.hf.token_id(IMAGE)
         self._tokens: dict[Grid, tuple[int, ...]] = {}
 
