@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tilewise import LLM, InputError, SamplingParams
+from tilewise import LLM, InputError, SamplingParams, testing
 from tilewise.contract import Checkpoint, CheckpointError, Grid, Size, Slot
 from tilewise.runner.weights import Model, load_weights
 from tilewise_pixtral import tilewise_model
@@ -47,8 +47,13 @@ def llm(folder):
 
 
 @pytest.fixture(scope="module")
-def processor(folder):
-    return tilewise_model(Checkpoint.open(folder)).processor
+def subject(folder):
+    return testing.Subject(folder, reference=None, options=[{"size": {"longest_edge": 300}}, {}], patches=2500)
+
+
+@pytest.fixture(scope="module")
+def processor(subject):
+    return subject.spec.processor
 
 
 def plan(processor, size):
@@ -68,6 +73,11 @@ def messages(turns):
         return value if isinstance(value, str) else {"type": "image", "image": noise(*value)}
 
     return [{"role": role, "content": [part(value) for value in parts]} for role, *parts in turns]
+
+
+@pytest.mark.parametrize("law", [law for law in (*testing.LAWS, testing.sensitivity) if law is not testing.parity])
+def test_the_plugin_obeys_the_law(subject, law):
+    law(subject)
 
 
 @pytest.mark.parametrize("name", cases("chats"))
@@ -157,6 +167,12 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(folder, tmp_path, fil
 def test_features_that_are_saved_as_off_are_not_refused(folder, tmp_path):
     checkpoint = edited(folder, tmp_path, "params.json", lambda p: p.update(moe=None, lora=None, max_batch_size=0))
     assert tilewise_model(checkpoint).decoder.width == 40
+
+
+def test_a_missing_tokenizer_is_named(tmp_path):
+    (tmp_path / "params.json").write_text(json.dumps(mistral.params("pixtral")))
+    with pytest.raises(CheckpointError, match=r"neither tokenizer\.json nor tekken\.json"):
+        tilewise_model(Checkpoint.open(tmp_path))
 
 
 def test_a_mistral_model_without_a_tower_is_not_claimed(folder, tmp_path):

@@ -41,6 +41,8 @@ def read_config(checkpoint: Checkpoint) -> PixtralConfig:
 
 
 def _from_transformers(config: Any) -> PixtralConfig:
+    if config.model_type not in ("llava", "mistral3"):
+        raise CheckpointError(f"config.json has model_type={config.model_type!r}, but must have 'llava' or 'mistral3'")
     vision, merges = config.vision_config, config.model_type == "mistral3"
     for name, value, supported in [
         ("vision_config.model_type", vision.model_type, "pixtral"),

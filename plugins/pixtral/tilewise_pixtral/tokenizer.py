@@ -26,6 +26,8 @@ def mistral_template(*, system_turns: bool) -> str:
 
 
 def from_transformers(folder: Path) -> Any:
+    if not (folder / "tokenizer.json").is_file():
+        raise CheckpointError(f"{folder} has neither tokenizer.json nor tekken.json; pass one's folder as `tokenizer`")
     try:
         # Mistral Small 3.1's tokenizer.json splits words by another pattern than the model was trained with.
         return AutoTokenizer.from_pretrained(
