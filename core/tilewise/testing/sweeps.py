@@ -18,7 +18,7 @@ Counter = Callable[[Size, Mapping[str, Any]], int | Sequence[int] | None]
 """The tokens that replace a lone image's placeholder, or their number. None where the reference fails."""
 
 _FIXED = [(1, 1), (1, 5000), (1, 100_000), (690, 15_420), (8000, 6000), (4096, 4096)]
-_SPOT_CHECK_EVERY = 200
+_SPOT_CHECKS = 6  # and one more for every hundred sizes
 
 
 def sweep(subject: Subject, sizes: int | None = None, counter: Counter | None = None) -> int:
@@ -43,7 +43,7 @@ def sweep(subject: Subject, sizes: int | None = None, counter: Counter | None = 
 
     compared = 0
     for options in subject.options:
-        law = Law("sweep", check if counter else _AgainstReference(subject.needed_reference()))
+        law = Law("sweep", check if counter else _AgainstReference(subject.needed_reference(), number))
         compared += law(subject, *(Case(size, options=options) for size in hard_sizes(subject, options, number)))
     return compared
 
@@ -52,12 +52,14 @@ class _AgainstReference:
     """transformers' forecast saves running its processor, but only where it agrees with the plan.
 
     Some processors forecast an image's rows and others all its tokens. The first run that confirms one tells which.
+    A count says nothing of order, so the processor also runs on the first few plans whose tokens are new.
     """
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, sizes: int) -> None:
         self._reference = reference
         self._forecast_of: str | None = None
-        self._unconfirmed = 0
+        self._spot_checks = _SPOT_CHECKS + sizes // 100
+        self._confirmed: set[tuple[int, ...]] = set()
 
     def __call__(self, subject: Subject, case: Case) -> None:
         reference, [size], [plan] = self._reference, case.sizes, subject.plans(case)
@@ -70,10 +72,11 @@ class _AgainstReference:
         agreeing = [
             name for name, count in {"tokens": len(plan.tokens), "rows": plan.rows}.items() if count == forecast
         ]
-        self._unconfirmed += 1
-        if self._forecast_of not in agreeing or self._unconfirmed > _SPOT_CHECK_EVERY:
+        new = plan.tokens not in self._confirmed and len(self._confirmed) < self._spot_checks
+        if new or self._forecast_of not in agreeing:
             expect_same_tokens(ours, reference.prompt_tokens(case), "the reference has")
-            self._forecast_of, self._unconfirmed = self._forecast_of or next(iter(agreeing), None), 0
+            self._confirmed.add(plan.tokens)
+            self._forecast_of = self._forecast_of or next(iter(agreeing), None)
 
 
 def hard_sizes(subject: Subject, options: Mapping[str, Any], number: int) -> list[Size]:
