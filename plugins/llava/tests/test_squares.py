@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 from transformers.models.llava.image_processing_pil_llava import LlavaImageProcessorPil
 
-from tilewise_llava import squares
+from tilewise.layers import padding
+from tilewise_llava import crop
 
 SIDE, BICUBIC, MEAN = 336, Image.Resampling.BICUBIC, (122, 116, 104)
 REFERENCE = LlavaImageProcessorPil(size={"shortest_edge": SIDE}, crop_size=SIDE, do_rescale=False, do_normalize=False)
@@ -25,26 +26,26 @@ def difference(ours, image, **settings):
 @both_ways((1, 2), (335, 336), (336, 337), (161, 184), (700, 841), (3, 301), (340, 4000))
 def test_a_centre_crop_has_the_pixels_of_transformers(size):
     image = noise(size)
-    assert not difference(squares.center_crop(image, SIDE, BICUBIC), image).any()
+    assert not difference(crop.center_crop(image, SIDE, BICUBIC), image).any()
 
 
 @both_ways((1, 2), (335, 336), (336, 337), (161, 184), (700, 841), (3, 301), (340, 2500))
 def test_a_padded_square_has_the_pixels_of_transformers(size):
     image = noise(size)
-    assert not difference(squares.pad_to_square(image, SIDE, BICUBIC, MEAN), image, do_pad=True).any()
+    assert not difference(padding.pad_to_square(image, SIDE, BICUBIC, MEAN), image, do_pad=True).any()
 
 
 @both_ways((1, 40), (7, 300), (101, 2000))
 def test_enlarging_only_the_middle_differs_by_rounding_alone(size, monkeypatch):
-    monkeypatch.setattr(squares, "_LARGEST_ENLARGEMENT", 0)
+    monkeypatch.setattr(crop, "_LARGEST_ENLARGEMENT", 0)
     image = noise(size)
-    levels = difference(squares.center_crop(image, SIDE, BICUBIC), image)
+    levels = difference(crop.center_crop(image, SIDE, BICUBIC), image)
     assert levels.max() <= 1
     assert levels.mean() < 0.01
 
 
 @pytest.mark.parametrize("size", [(1, 1500), (200, 1500)])
 def test_padding_the_columns_first_differs_by_rounding_alone(size, monkeypatch):
-    monkeypatch.setattr(squares, "_LONGEST_EXACT_PADDING", 0)
+    monkeypatch.setattr(padding, "_LONGEST_EXACT_PADDING", 0)
     image = noise(size)
-    assert difference(squares.pad_to_square(image, SIDE, BICUBIC, MEAN), image, do_pad=True).max() <= 1
+    assert difference(padding.pad_to_square(image, SIDE, BICUBIC, MEAN), image, do_pad=True).max() <= 1

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,10 @@ class NextProcessor(LlavaProcessor[Options, AnyResPlan]):
         return [as_tile(image.resize(self.tile, self.resample)), *cut_tiles(canvas, self.tile)]
 
     def dummy_sizes(self, options: Options) -> list[Size]:
+        return sorted(self._costliest)
+
+    @cached_property
+    def _costliest(self) -> set[Size]:
         """The most rows need not come from the most tiles: OneVision's come just before it starts to pool."""
         sizes: list[Size] = []
         for height, width in self.pinpoints:
@@ -68,7 +73,7 @@ class NextProcessor(LlavaProcessor[Options, AnyResPlan]):
         canvases = {size: self._canvas(size) for size in dict.fromkeys(sizes)}
         most_rows = max(canvases, key=lambda size: canvases[size].rows)
         most_tiles = max(canvases, key=lambda size: (canvases[size].tiles.area, canvases[size].rows))
-        return list(dict.fromkeys([most_rows, most_tiles]))
+        return {most_rows, most_tiles}
 
     def _canvas(self, size: Size) -> Canvas:
         height, width = select_best_resolution((size.height, size.width), self.pinpoints)

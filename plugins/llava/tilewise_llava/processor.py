@@ -17,7 +17,8 @@ from tilewise.contract import (
     Slot,
 )
 from tilewise.layers import as_tile
-from tilewise_llava.squares import center_crop, pad_to_square
+from tilewise.layers.padding import pad_to_square
+from tilewise_llava.crop import center_crop
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 PlanT = TypeVar("PlanT", bound=ImagePlan)
