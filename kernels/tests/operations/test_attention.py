@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate, pairwise
 from unittest.mock import patch
@@ -220,6 +221,15 @@ def memory_use(work):
     return max(accumulate(changes)), sum(change for change in changes if change > 0)
 
 
+def numpy_peak(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def planned(starts, lengths, heads=2, kv_heads=2, head_dim=64):
     """A step over a small cache, all of whose sequences use the same blocks."""
     cache = kernels.KVCache(1, 512, 16, kv_heads, head_dim, torch.float32, "cpu")
@@ -255,7 +265,8 @@ def test_many_short_sequences_are_one_group_and_are_not_padded_to_a_long_one(pat
 )
 def test_the_workspace_is_bounded_whatever_the_batch(path, starts, lengths, heads):
     with patched([*PAGED_PATHS[path], (batch, "_WORKSPACE", 2**22), (batch, "_PREPARED", 2**21)]):
-        assert memory_use(planned(starts, lengths, heads, heads))[0] < 2**23
+        work = planned(starts, lengths, heads, heads)
+        assert memory_use(work)[0] + numpy_peak(work) < 2**23
 
 
 @pytest.mark.parametrize("path", PACKED_PATHS)
