@@ -12,12 +12,14 @@ class _Format:
     start: str  # of a turn, with %s for its role
     end: str
     system: str
+    lead: str = ""
 
 
 _FORMATS = {
     "Hermes-2": _Format("<|im_start|>%s\n", "<|im_end|>", _V2),
     "internlm2-chat": _Format("<|im_start|>%s\n", "<|im_end|>", _V2),
-    "phi3-chat": _Format("<|%s|>\n", "<|end|>", _V2),
+    # Phi-3's SentencePiece class, which the model was trained with, puts a space before the first marker.
+    "phi3-chat": _Format("<|%s|>\n", "<|end|>", _V2, lead=" "),
     "internvl2_5": _Format("<|im_start|>%s\n", "<|im_end|>\n", _V2_5),
 }
 
@@ -30,7 +32,8 @@ def chat_template(name: str | None, system: str | None) -> str:
     known = _FORMATS[name]
     system = known.system if system is None else system
     return (
-        f"{{% set start, end, system = {_literal([known.start, known.end, system])} %}}"
+        f"{{% set lead, start, end, system = {_literal([known.lead, known.start, known.end, system])} %}}"
+        "{{ lead }}"
         "{% if messages[0].role != 'system' %}{{ start % 'system' + system + end }}{% endif %}"
         "{% for message in messages %}{{ start % message.role + message.content + end }}{% endfor %}"
         "{% if add_generation_prompt %}{{ start % 'assistant' }}{% endif %}"

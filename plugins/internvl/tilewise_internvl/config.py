@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers import AutoConfig, InternVLVisionConfig
-from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
+from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig
 from tilewise.layers import ViTConfig
@@ -56,8 +56,9 @@ def _native(config: Mapping[str, Any]) -> Config:
         crop_to_patches=config.get("dynamic_image_size", False),
         min_patches=config.get("min_dynamic_patch", 1),
         max_patches=config.get("max_dynamic_patch", 6),
+        image_mean=IMAGENET_DEFAULT_MEAN,
+        image_std=IMAGENET_DEFAULT_STD,
     )
-    image_processor.image_mean, image_processor.image_std = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
     vars(image_processor).update({name: config.get(name, False) for name in ("use_thumbnail", "pad2square")})
     merge = _merge(config.get("downsample_ratio", 0.5))
     tower = _tower(vision, side, merge, config.get("select_layer", -1))

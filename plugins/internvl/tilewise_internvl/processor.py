@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import PIL.Image
 from PIL.Image import Image
 from pydantic import Field
 from torch import Tensor
@@ -21,13 +20,12 @@ from tilewise.contract import (
     Slot,
 )
 from tilewise.layers import as_tile, cut_tiles
+from tilewise.layers.padding import pad_to_square
 from tilewise_internvl.config import Config
 from tilewise_internvl.tokenizer import load_tokenizer
 
 START, ROW, END = "<img>", "<IMG_CONTEXT>", "</img>"
 _MOST_TILES = 128  # they would fill a context of 32768 tokens
-_LARGEST_SQUARE = 16384  # pixels a side; the authors' code takes 1 GiB to pad an image to this
-_STRIP = 128  # pixels
 
 
 class InternVLOptions(Options):
@@ -72,7 +70,8 @@ class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
     def tiles(self, image: Image, plan: InternVLPlan) -> list[Tensor]:
         resample, tile = self.hf.image_processor.resample, plan.tiles[0]
         if plan.padded:
-            return [as_tile(self._padded(image))]
+            background = tuple(int(255 * mean) for mean in self.hf.image_processor.image_mean)
+            return [as_tile(pad_to_square(image, self.side, resample, background))]
         crops = cut_tiles(image.resize(plan.grid.size(self.side), resample), tile)
         return crops if len(crops) == len(plan.tiles) else [*crops, as_tile(image.resize(tile, resample))]
 
@@ -100,17 +99,3 @@ class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
         if fewest > most:
             raise InputError(f"min_dynamic_patch is {fewest}, but max_dynamic_patch is only {most}; change one")
         return fewest, most
-
-    def _padded(self, image: Image) -> Image:
-        """Pillow resizes each line first, so narrowing the square a strip at a time gives the same pixels."""
-        resample = self.hf.image_processor.resample
-        colour = tuple(int(255 * mean) for mean in self.hf.image_processor.image_mean)
-        edge = min(max(image.size), _LARGEST_SQUARE)
-        width, height = (max(1, side * edge // max(image.size)) for side in image.size)
-        image = image.resize((width, height), resample) if max(image.size) > edge else image
-        narrow = PIL.Image.new("RGB", (self.side, edge))
-        for top in range(0, edge, _STRIP):
-            strip = PIL.Image.new("RGB", (edge, _STRIP), colour)
-            strip.paste(image, ((edge - width) // 2, (edge - height) // 2 - top))
-            narrow.paste(strip.resize((self.side, _STRIP), resample), (0, top))
-        return narrow.resize((self.side, self.side), resample)

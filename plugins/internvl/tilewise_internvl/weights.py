@@ -103,6 +103,6 @@ def _ungrouped(weight: Tensor, decoder: DecoderConfig) -> Tensor:
 
 
 def _resampled(table: Tensor, side: int) -> Tensor:  # [1 + patches, width], for a tile of `side` patches a side
-    square = table[1:].float().T.unflatten(1, (math.isqrt(len(table) - 1), -1))
+    square = table[1:].float().t().unflatten(1, (math.isqrt(len(table) - 1), -1))
     square = functional.interpolate(square[None], (side, side), mode="bicubic")[0]
-    return torch.cat([table[:1], square.flatten(1).T])
+    return torch.cat([table[:1], square.flatten(1).t()])
