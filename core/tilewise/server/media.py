@@ -105,15 +105,17 @@ class Media:
             raise InputError(f"{url[:100]!r}: {error}") from None
 
     def _in_low_detail(self, file: str | bytes, options: dict[str, Any] | None) -> object:
-        """Scaled down, unless this family would spend as many tokens on the smaller picture."""
+        """The cheapest of the image, its small copy and its small square; some families tile by shape alone."""
         source = open_image(file)
         self.check_size(source.size)
-        scale = _LOW_DETAIL_SIDE / max(source.size)
-        if scale >= 1:
-            return file
-        small = Size(*(max(1, round(side * scale)) for side in source.size))
-        before, after = (len(self._intake.image(item, options).plan.tokens) for item in (file, Image.new("L", small)))
-        return source.decode().resize(small, Image.Resampling.BICUBIC) if after < before else file
+        side = min(_LOW_DETAIL_SIDE, max(source.size))
+        small = Size(*(max(1, round(each * side / max(source.size))) for each in source.size))
+
+        def cost(size: Size) -> int:
+            return len(self._intake.image(file if size == source.size else Image.new("L", size), options).plan.tokens)
+
+        best = min(source.size, small, Size(side, side), key=cost)
+        return file if best == source.size else source.decode().resize(best, Image.Resampling.BICUBIC)
 
 
 def _is_data_url(url: str) -> bool:

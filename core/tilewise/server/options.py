@@ -2,10 +2,9 @@
 
 import json
 import os
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, FilePath, NonNegativeInt, PositiveInt, field_validator
 
 from tilewise.validation import explained
 
@@ -63,9 +62,9 @@ class ServerArgs(RequestArgs):
     """Other sites whose pages may call the server, as https://app.example.com, or *."""
     allowed_hosts: list[_Word] = []
     """Names that the Host header may hold, besides localhost and addresses. See docs/server.md for the default."""
-    ssl_certfile: Path | None = None
+    ssl_certfile: FilePath | None = None
     """Serve HTTPS with this certificate."""
-    ssl_keyfile: Path | None = None
+    ssl_keyfile: FilePath | None = None
     """The certificate's key."""
 
     client_timeout: _Seconds = 60

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 import time
 
 import uvicorn
@@ -30,6 +31,9 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         signal.signal(signal.SIGTERM, server.handle_exit)
         server.run([listener])
     if server.lost:
+        stopping = threading.Thread(target=llm.shutdown, daemon=True)
+        stopping.start()
+        stopping.join(_LAST_WORDS_SECONDS)
         logging.shutdown()
         os._exit(1)  # an ordinary exit would wait for the engine's thread, which may never return from the device
     llm.shutdown()

@@ -101,6 +101,17 @@ class ResponseFormat(Body):
         return self
 
 
+class StructuredOutputs(Body):
+    ignored = ("disable_fallback",)
+    unsupported: ClassVar[_Values] = {"disable_any_whitespace": (False,), "disable_additional_properties": (False,)}
+
+    json_schema: str | dict[str, Any] | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+
+
 class StreamOptions(Body):
     ignored = ("include_obfuscation",)
 
@@ -168,7 +179,7 @@ class GenerationBody(Sampling, ModelBody):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
-    structured_outputs: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None

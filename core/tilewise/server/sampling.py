@@ -30,7 +30,8 @@ def sampling_params(body: ChatBody | CompletionBody, defaults: Mapping[str, Any]
 
 def _form(body: GenerationBody) -> StructuredOutputsParams | None:
     """Three generations of clients have three ways to ask for one."""
-    asked = {"structured_outputs": body.structured_outputs} if body.structured_outputs else {}
+    given = body.structured_outputs.model_dump(by_alias=True, exclude_none=True)
+    asked = {"structured_outputs": given} if given else {}
     for kind in ("json", "regex", "choice", "grammar"):
         if (value := getattr(body, f"guided_{kind}")) is not None:
             asked[f"guided_{kind}"] = {kind: value}
@@ -39,4 +40,4 @@ def _form(body: GenerationBody) -> StructuredOutputsParams | None:
         asked["response_format"] = {"json": schema.definition} if schema else {"json_object": True}
     if len(asked) > 1:
         raise InputError(f"{' and '.join(asked)} each give the answer a form; keep one")
-    return next((StructuredOutputsParams.model_validate(fields) for fields in asked.values()), None)
+    return next((StructuredOutputsParams(**fields) for fields in asked.values()), None)

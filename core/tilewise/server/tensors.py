@@ -98,5 +98,7 @@ def _constants(pickled: bytes) -> list[object]:
     """The names, strings and whole numbers that a pickle holds, in order."""
     if len(pickled) > _MAX_PICKLE_BYTES:
         raise ValueError("it holds something else")
-    kinds = ("GLOBAL", "BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1")
-    return [value for opcode, value, _ in pickletools.genops(pickled) if opcode.name in kinds]
+    steps = [(opcode.name, value) for opcode, value, _ in pickletools.genops(pickled) if opcode.name != "BINPUT"]
+    if steps[-2][0] != "REDUCE":
+        raise ValueError("it holds a list, a tuple or a dict")
+    return [value for name, value in steps if name in ("GLOBAL", "BINUNICODE", "LONG1") or name.startswith("BININT")]

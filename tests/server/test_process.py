@@ -1,0 +1,111 @@
+"""`tilewise serve` as a process."""
+
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+
+from tilewise.cli import main
+from tilewise.server import process
+
+from .harness import CHAT, PATIENCE, body, chunks, image, image_file, refusal, server_process, server_thread, wait_until
+
+SMALL = ["--dtype=float32", "--device=cpu", "--max-num-seqs=4"]
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(line):
+        given = []
+        monkeypatch.setattr(process, "serve", lambda *options: given.extend(options) or 0)
+        assert main(["serve", *line.split()]) == 0
+        return given
+
+    return parse
+
+
+@pytest.mark.parametrize("limit", ["image=4", '{"image":4}'])
+def test_a_vllm_command_line_is_understood_as_typed(parse, limit):
+    engine, server = parse(
+        "--port=8000 --host=0.0.0.0 --chat-template=t.jinja --model=DIR --tensor-parallel-size=4 --max-model-len=8192 "
+        f"--trust_remote_code --enforce-eager --max-lora-rank 128 --limit-mm-per-prompt {limit}"
+    )
+    assert (server.host, server.port, engine.model, engine.limit_mm_per_prompt) == (
+        "0.0.0.0",
+        8000,
+        "DIR",
+        {"image": 4},
+    )
+    assert (engine.tensor_parallel_size, engine.max_lora_rank, engine.max_model_len) == (4, 128, 8192)
+
+
+def test_the_model_may_come_first_and_the_default_host_is_loopback(parse):
+    engine, server = parse("DIR --served_model_name a b")
+    assert (engine.model, server.host, server.served_model_name) == ("DIR", "127.0.0.1", ["a", "b"])
+
+
+def test_mistakes_are_reported_before_the_model_loads(capsys, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, named in [
+            (["--port", str(taken.getsockname()[1])], "change --host or --port"),
+            (["--model", "other"], "two models"),
+            (["--allowed-local-media-path", str(tmp_path / "missing")], "allowed_local_media_path"),
+            (["--port=0", "--ssl-certfile", str(tmp_path / "missing")], "ssl_certfile"),
+        ]:
+            assert main(["serve", str(tmp_path), *flags]) == 1
+            assert named in capsys.readouterr().err
+
+
+def test_sigterm_drains_and_the_log_holds_no_prompt_or_image(folder, ports, tmp_path):
+    log, picture = tmp_path / "log", image(image_file())
+    with server_process(log, ports, folder, *SMALL, "--uvicorn-log-level=debug") as (server, client):
+        refusal(client.chat("private words", picture, guided_regex="private words("))
+        fields = body("private words", picture, stream=True, max_tokens=400, return_token_ids=True)
+        with client.stream("POST", CHAT, json=fields) as response:
+            server.send_signal(signal.SIGTERM)
+            assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks(response)) == 400
+        assert server.wait(PATIENCE) == 0
+    assert "POST /v1/chat/completions" in log.read_text()
+    assert "private" not in log.read_text()
+    assert picture["image_url"]["url"][-40:] not in log.read_text()
+
+
+FAULTY_DEVICE = """
+import time
+from tilewise.engine.engine import Engine
+real = Engine.step
+def step(self):
+    if self.stats().running == 3:
+        {}
+    time.sleep(0.01)
+    return real(self)
+Engine.step = step
+"""
+
+
+@pytest.mark.parametrize("fault", ["raise RuntimeError('the device is lost')", "time.sleep(1000)"])
+def test_a_device_that_is_lost_or_hangs_fails_every_client_and_the_process(folder, ports, tmp_path, fault):
+    flags, prelude = [folder, *SMALL, "--step-timeout=2"], FAULTY_DEVICE.format(fault)
+    with (
+        server_process(tmp_path / "log", ports, *flags, prelude=prelude) as (server, client),
+        client.stream("POST", CHAT, json=body(stream=True, max_tokens=1800)) as begun,
+        ThreadPoolExecutor() as threads,
+    ):
+        for response in threads.map(lambda _: client.chat(max_tokens=1800), range(2)):
+            assert "the engine has" in refusal(response, 503)
+        assert chunks(begun)[-1]["error"]["code"] == "engine_stopped"
+        try:
+            refusal(client.get("/health"), 503)
+        except httpx2.TransportError:
+            assert server.wait(PATIENCE)
+        assert server.wait(PATIENCE) == 1
+
+
+def test_requests_that_outlast_the_drain_get_an_error(llm, ports, pause):
+    with ThreadPoolExecutor() as threads:
+        with server_thread(llm, ports, shutdown_timeout=0) as client:
+            waiting = threads.submit(httpx2.post, client.url + CHAT, json=body(), trust_env=False)
+            wait_until(lambda: llm.stats().running)
+        assert "shut down" in refusal(waiting.result(), 503)
