@@ -291,7 +291,7 @@ def test_metrics_count_tokens_tiles_hits_and_times(serve):
     assert [client.metric(name) - then for name, then in zip(names, before, strict=True)] == [7, 7, 1, 16]
     assert client.metric("prefix_cache_hits_total") > hits
     assert client.metric("time_to_first_token_seconds_count") == 2
-    assert 0 <= client.metric("inter_token_latency_seconds_count") <= 14
+    assert client.metric("inter_token_latency_seconds_count") == 14
     assert client.metric("request_success_total", finished_reason="length") == 2
     assert [client.metric("http_requests_total", status=status) for status in ("200", "400")] == [2, 1]
 

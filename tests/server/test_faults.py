@@ -1,6 +1,7 @@
 """Limits, clients that misbehave, and faults of one request."""
 
 import logging
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 
 from tilewise.engine.generation import Generation
 from tilewise.intake import formats
+from tilewise.server import process
 from tilewise.server.translate import Translator
 from tilewise_internvl.processor import InternVLProcessor
 
@@ -51,6 +53,16 @@ def test_a_full_queue_answers_429_at_once_and_recovers(serve, pause, limit):
 def test_a_body_that_never_ends_gives_up_its_place(serve):
     with serve(client_timeout=0.1).begin(body(), length=10_000) as connection:
         assert b" 408 " in connection.recv(100)
+
+
+def test_a_connection_that_never_ends_its_headers_is_dropped_but_a_waiting_one_is_not(serve, pause, monkeypatch):
+    monkeypatch.setattr(process, "_KEEP_ALIVE_SECONDS", 0.2)
+    client = serve()
+    with client.begin(body()) as waiting, socket.create_connection(waiting.getpeername(), PATIENCE) as idle:
+        idle.sendall(b"POST / HT")
+        assert idle.recv(1) == b""
+        pause.set()
+        assert b" 200 " in waiting.recv(100)
 
 
 @pytest.mark.parametrize("stream", [False, True])

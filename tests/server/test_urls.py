@@ -150,6 +150,11 @@ def test_a_bad_download_is_refused_without_its_contents(trusting, site, path, st
     assert "secret" not in message
 
 
+def test_a_schema_cannot_make_the_server_fetch(client, site):
+    refusal(client.chat(guided_json={"$ref": site.url("image", "127.0.0.1")}, ignore_eos=False))
+    assert not site.seen
+
+
 def test_a_slow_url_times_out(serve, site):
     client = serve(allowed_media_domains=["own.test"], media_timeout=0.1)
     assert "--media-timeout" in refusal(client.chat(image(site.url("slow"))))

@@ -83,10 +83,11 @@ class Stopwatch:
         if not self._last:
             metrics.first_token.observe(now - self._start)
         for answer in delta.outputs:
-            if (last := self._last.get((delta.request_id, answer.index))) is not None:
-                for _ in answer.token_ids:  # a reader that lags gets several at once
-                    metrics.between_tokens.observe((now - last) / len(answer.token_ids))
-            self._last[delta.request_id, answer.index] = now
+            key = (delta.request_id, answer.index)
+            gaps = len(answer.token_ids) - (key not in self._last)  # a reader that lags gets several tokens at once
+            for _ in range(gaps):
+                metrics.between_tokens.observe((now - self._last.get(key, now)) / gaps)
+            self._last[key] = now
             if answer.finish_reason:
                 metrics.count_answer(answer.finish_reason)
         if delta.finished:

@@ -8,7 +8,9 @@ import socket
 import threading
 import time
 
+import psutil
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tilewise.async_llm import AsyncLLM
 from tilewise.engine_args import EngineArgs
@@ -18,12 +20,16 @@ from tilewise.server.supervisor import Halt
 
 logger = logging.getLogger(__name__)
 
+_TICKS_PER_SECOND = 10  # uvicorn's
 _LAST_WORDS_SECONDS = 2  # for errors to reach their clients
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they are the ones to close
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
     """Returns the exit status."""
+    if hasattr(psutil, "RLIMIT_NOFILE"):  # the usual soft limit of 1024 is below what a full queue needs
+        _, most = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
+        psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (most, most))
     with bind(args) as listener:  # a port that is taken should not wait for the model to load
         llm = AsyncLLM.from_engine_args(engine_args)
         server = Server(llm, args)
@@ -57,11 +63,12 @@ class Server(uvicorn.Server):
     def __init__(self, llm: AsyncLLM, args: ServerArgs) -> None:
         self._llm, self._args, self._halt = llm, args, Halt()
         self._steps, self._progressed = 0, time.monotonic()
+        self._idle: set[tuple[object, object]] = set()
         self.lost = False
         config = uvicorn.Config(
             create_app(llm, args, self._halt),
             loop="asyncio",
-            http="h11",  # the other parser puts no bound on headers
+            http=H11Protocol,  # the other parser puts no bound on headers
             ws="none",
             log_config=None,
             log_level=args.uvicorn_log_level,
@@ -80,6 +87,8 @@ class Server(uvicorn.Server):
         logger.info("serving %s at %s://%s:%d", self._llm.args.model, scheme, host, port)
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % (_KEEP_ALIVE_SECONDS * _TICKS_PER_SECOND) == 0:
+            self._drop_idle_connections()
         if reason := self._loss():
             logger.error("%s; exiting", reason)
             self.lost, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
@@ -89,6 +98,19 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._args.shutdown_timeout, self._halt.set, "the server has shut down")
         await super().shutdown(sockets)
+
+    def _drop_idle_connections(self) -> None:
+        """Those that have had no request in progress since the last call.
+
+        uvicorn itself waits for ever on one that never ends its headers, or never reads what is left for it.
+        """
+        before, self._idle = self._idle, set()
+        for connection in list(self.server_state.connections):
+            assert isinstance(connection, H11Protocol)
+            if not connection.cycle or connection.cycle.response_complete or connection.transport.is_closing():
+                self._idle.add((connection, connection.cycle))
+                if (connection, connection.cycle) in before:
+                    connection.transport.abort()
 
     def _loss(self) -> str | None:
         if self._llm.errored:
