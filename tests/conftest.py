@@ -14,7 +14,7 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def start(tiny_folder):
     """Starts an `LLM` on the tiny model with the given options."""
-    return functools.partial(LLM, model=tiny_folder, dtype="float32")
+    return functools.partial(LLM, model=tiny_folder, dtype="float32", block_size=16)
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,8 @@ class EngineArgs(BaseModel):
     """dummy gives random weights."""
     dtype: Any = "auto"
     """auto, bfloat16, float16 or float32. auto is bfloat16 where the device has it natively."""
+    quantization: str | None = None
+    """int8 quantizes the weights as they load. A quantized checkpoint is detected and needs no option."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto is CUDA where there is a GPU."""
     seed: int | None = 0
@@ -55,7 +57,7 @@ class EngineArgs(BaseModel):
     """The size of the KV cache, in place of what gpu_memory_utilization leaves."""
     num_gpu_blocks_override: PositiveInt | None = None
     """The same, in blocks."""
-    block_size: PositiveInt = 16
+    block_size: PositiveInt = 32
     """Tokens in a block of the KV cache."""
     enable_prefix_caching: bool = True
     """Share the KV blocks of prompts that begin alike."""
@@ -68,7 +70,7 @@ class EngineArgs(BaseModel):
     num_speculative_tokens: NonNegativeInt = 6
     """The most tokens guessed ahead where text repeats; answers do not change. Not used with async_scheduling."""
     enforce_eager: bool = False
-    """Has no effect: every step runs eagerly."""
+    """Run without CUDA graphs."""
 
     tensor_parallel_size: PositiveInt = 1
     """The processes, each with a GPU if there are any, that share one copy of the model."""

@@ -1,6 +1,6 @@
 """One rank's part of the model, on its device. All ranks call the same methods in the same order."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,8 +23,7 @@ from tilewise.runner.adapter_weights import AdapterWeights
 from tilewise.runner.adapters import Adapters
 from tilewise.runner.device import choose_dtype, upload
 from tilewise.runner.group import Group
-from tilewise.runner.weight_files import WeightFiles
-from tilewise.runner.weights import Model, load_weights, randomize
+from tilewise.runner.weights import Model, load_checkpoint
 
 T = TypeVar("T")
 
@@ -55,13 +54,7 @@ class Shard:
         self.device, self.dtype, self.group = device, choose_dtype(args.dtype, device), group
         self._spec, self._context, self._config = spec, context, spec.decoder
         self.model = Model(spec, context, group.rank)
-        self._weight_names: Collection[str] = ()
-        if args.load_format == "dummy":
-            self.weight_bytes = randomize(self.model, self.dtype, device)
-        else:
-            weights = WeightFiles(checkpoint.weight_files())
-            self._weight_names = frozenset(weights)
-            self.weight_bytes = load_weights(self.model, spec, weights, self.dtype, device)
+        self.weight_bytes, self._weight_names = load_checkpoint(self.model, checkpoint, spec, args, self.dtype, device)
         self.adapters = Adapters(self.model)
         self._heads, self._kv_heads = map(len, group.rank.heads(spec.decoder.heads, spec.decoder.kv_heads))
         self._scale, self._shift = (values.to(device) for values in spec.processor.hf.normalization())
@@ -72,7 +65,9 @@ class Shard:
     def block_bytes(self, block_size: int) -> int:
         """Rank 0 has the most KV heads."""
         config = self._config
-        return kernels.KVCache.block_bytes(config.layers, block_size, self._kv_heads, config.head_dim, self.dtype)
+        return kernels.KVCache.block_bytes(
+            config.layers, block_size, self._kv_heads, config.head_dim, self.dtype, self.device
+        )
 
     def usable_memory(self, utilization: float) -> int:
         """The least of any rank. On a CPU they draw on one memory."""

@@ -1,18 +1,20 @@
 """Building a model and filling it from a checkpoint, one weight at a time."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from tilewise.contract.checkpoint import Checkpoint
 from tilewise.contract.errors import CheckpointError
 from tilewise.contract.spec import ModelSpec, WeightMap
+from tilewise.engine_args import EngineArgs
 from tilewise.layers.basic import FusedLinear, Linear
 from tilewise.layers.decoder import Decoder
 from tilewise.layers.sharding import ALONE, Rank, Share
-from tilewise.runner.weight_files import Recorded
+from tilewise.runner.weight_files import Recorded, WeightFiles
 
 # A module and the full name and shape of a parameter -> its whole value, one tensor for each part of a fused layer.
 Source: TypeAlias = Callable[[nn.Module, str, torch.Size], Sequence[Tensor]]
@@ -28,6 +30,16 @@ class Model(nn.Module):
         with torch.device("meta"):
             self.vision = spec.vision()
             self.decoder = Decoder(spec.decoder, context, rank)
+
+
+def load_checkpoint(
+    model: Model, checkpoint: Checkpoint, spec: ModelSpec, args: EngineArgs, dtype: torch.dtype, device: torch.device
+) -> tuple[int, Collection[str]]:
+    """Fills the model as the options say. Returns the bytes taken, and the checkpoint's weight names."""
+    if args.load_format == "dummy":
+        return randomize(model, dtype, device), ()
+    weights = WeightFiles(checkpoint.weight_files())
+    return load_weights(model, spec, weights, dtype, device), frozenset(weights)
 
 
 def load_weights(
