@@ -42,15 +42,25 @@ class MiniCPMVVision(VisionModel[MiniCPMVPlan]):
 
     def encode(self, tiles: Tiles) -> Jagged:
         grids = [Grid(1, grid.area) if self.as_strip else grid for grid in tiles.grids]
-        positions = torch.cat([self._positions(grid) for grid in grids])
+        positions = torch.cat([_positions(grid, self.side) for grid in grids])
         return self.resampler(self.tower(tiles, positions), tiles.grids)
 
-    def _positions(self, grid: Grid) -> Tensor:  # [patches]
-        """Not `bucketed_positions`: this `arange` rounds otherwise, and at one length in five a patch changes row."""
-        edges = torch.arange(1 / self.side, 1, 1 / self.side)
-        fractions = (torch.arange(0, 1 - 1e-6, (1 / torch.tensor(length)).item()) for length in grid)
-        rows, columns = (torch.bucketize(axis, edges, right=True) for axis in fractions)
-        return (rows[:, None] * self.side + columns).flatten()
+
+def _positions(grid: Grid, side: int) -> Tensor:  # [patches]
+    """Rows of the position table. `bucketed_positions` rounds otherwise, and differs at one length in six."""
+    edges = _steps(1 / side, 1 / side, side - 1)
+    rows, columns = (torch.bucketize(_steps(0, (1 / torch.tensor(n)).item(), n), edges, right=True) for n in grid)
+    return (rows[:, None] * side + columns).flatten()
+
+
+def _steps(start: float, step: float, count: int) -> Tensor:  # float32 [count]
+    """The authors' `torch.arange` as x86 computes it, so that every machine picks the same rows.
+
+    It fills pairs of vectors of eight, each counting on from its own rounded first value, and then the rest singly.
+    """
+    index = torch.arange(count, dtype=torch.float64)
+    lane = torch.where(index < count - count % 16, index % 8, 0)
+    return ((start + (index - lane) * step).float() + lane * step).float()
 
 
 def model_spec(checkpoint: Checkpoint) -> ModelSpec:

@@ -1,7 +1,7 @@
 """An image becomes an overview and, if it is large, a grid of slices. Each keeps its shape, at about one area."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
@@ -40,6 +40,10 @@ class Slicer(BaseModel):
     do_normalize: Literal[True] = True
     do_rescale: Literal[True] = True
     rescale_factor: float = 1 / 255
+
+    def to_dict(self) -> dict[str, Any]:
+        """As transformers' image processors have it."""
+        return self.model_dump()
 
     def grid(self, size: Size, limit: int) -> Grid:
         """About one slice for each square of `scale_resolution`, in the shape nearest to the image's."""
