@@ -29,7 +29,7 @@ def test_each_law_gets_a_line(check, folder):
 
 def test_a_broken_law_fails_the_command_and_the_rest_still_run(check, folder, monkeypatch):
     monkeypatch.setattr(SmolVLMProcessor, "dummy_sizes", lambda self, options: [Size(96, 64)])
-    status, verdicts, _ = check(folder, "--examples", 1)
+    status, verdicts, _ = check(folder)
     assert status == 1
     assert verdicts["bound"].startswith("FAILED: bound is broken by 1x1")
     assert verdicts["patching"].startswith("passed")
@@ -37,7 +37,7 @@ def test_a_broken_law_fails_the_command_and_the_rest_still_run(check, folder, mo
 
 @pytest.mark.parametrize("flags", [["--reference", "none"], ["--load-format", "dummy"]])
 def test_parity_without_a_reference_is_not_reported_as_passed(check, folder, flags):
-    status, verdicts, _ = check(folder, "--examples", 1, *flags)
+    status, verdicts, _ = check(folder, *flags)
     assert status == 0
     assert verdicts["parity"].startswith("not checked")
 

@@ -35,7 +35,9 @@ def count(subject: Subject, case: Case) -> None:
     for plan, tiles in zip(subject.plans(case), subject.tiles(case), strict=True):
         planned = [(tile.height, tile.width, 3, torch.uint8) for tile in plan.tiles]
         expect_same([(*tile.shape, tile.dtype) for tile in tiles], planned, "the tiles", "the plan has")
-        runner.arrange([runner.encode([tile])[0] for tile in tiles], plan)  # raises if the rows differ in number
+        one_of_each = dict(zip(plan.tiles, tiles, strict=True))  # a plan knows no pixels, so only sizes can matter
+        features = {size: runner.encode([tile])[0] for size, tile in one_of_each.items()}
+        runner.arrange([features[size] for size in plan.tiles], plan)  # raises if the rows differ in number
 
 
 @law()

@@ -3,7 +3,9 @@
 import pytest
 
 from tilewise import testing
+from tilewise.contract import Checkpoint, CheckpointError, InputError
 from tilewise.testing import Case
+from tilewise_smolvlm import tilewise_model
 
 CELLS = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 MARKERS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>"]
@@ -73,3 +75,19 @@ def test_tiny_images_are_not_mistaken_for_channels(subject):
 def test_every_weight_is_consumed_at_full_size(variant, tmp_path):
     folder = testing.save_metadata(tmp_path, *describe(variant))
     testing.check_weight_names(folder, testing.transformers_weight_names(folder))
+
+
+def test_an_edge_beyond_the_references_limit_is_refused(subject):
+    with pytest.raises(InputError, match=r"longest_edge.*4096"):
+        subject.parsed({"size": {"longest_edge": 4097}})
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "value"),
+    [("preprocessor_config.json", "do_resize", False), ("processor_config.json", "image_seq_len", 169)],
+)
+def test_a_setting_that_is_not_honoured_is_refused_by_name(file, name, value, tmp_path):
+    config, tokenizer, files = describe("SmolVLM2-256M")
+    files[file][name] = value
+    with pytest.raises(CheckpointError, match=name):
+        tilewise_model(Checkpoint.open(testing.save_metadata(tmp_path, config, tokenizer, files)))

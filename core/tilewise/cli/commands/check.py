@@ -11,6 +11,8 @@ from functools import partial
 from tilewise.cli.flags import add_flags, given
 from tilewise.engine_args import EngineArgs
 
+_PATCHES = 8192  # in a prompt, where the model allows it: at full size a CPU takes up to a second for a thousand
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
@@ -21,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="In place of the laws, compare plans with the reference's token counts on this many sizes. "
         "Needs no weights.",
     )
-    parser.add_argument("--examples", type=int, help="Prompts for each law. Default: 2.")
+    parser.add_argument("--examples", type=int, default=1, help="Prompts for each law. Default: 1, of two images.")
     parser.add_argument(
         "--options",
         type=json.loads,
@@ -52,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         engine.model,
         options=arguments.options or [{}],
         examples=arguments.examples,
+        patches=_PATCHES,
         engine=engine.model_dump(exclude_unset=True, exclude={"model"}),
     )
     for options in subject.options:  # a mistyped option breaks no law
@@ -65,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         passed: bool | None
         started = time.monotonic()
         try:
-            passed, verdict = True, f"passed ({check()} cases, {time.monotonic() - started:.1f} s)"
+            passed, verdict = True, f"passed (cases: {check()}; {time.monotonic() - started:.1f} s)"
         except testing.NotChecked as reason:
             passed, verdict = None, f"not checked: {reason}"
         except testing.LawBroken as failure:
