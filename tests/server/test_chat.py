@@ -1,16 +1,19 @@
 """The protocol, mostly through OpenAI's own client."""
 
 import asyncio
+import io
 import json
 import re
 import sys
 from subprocess import run
 
 import openai
+import pillow_heif
 import pytest
 
 from tilewise import SamplingParams
 from tilewise.server.protocol import Sampling
+from tilewise.testing import picture
 
 from .harness import CHAT, CONTEXT, ROWS_PER_TILE, body, chunks, data_url, image, image_file, refusal, user
 
@@ -226,6 +229,14 @@ def test_a_data_url_is_read_by_its_contents_whatever_its_media_type(client, form
     assert client.tokens(image(data_url(data, "text/plain"))) == client.tokens(image(data_url(data, f"image/{format}")))
 
 
+def test_heic_is_decoded_or_refused_with_the_extra_to_install(client, monkeypatch):
+    file = io.BytesIO()
+    pillow_heif.from_pillow(picture((64, 64))).save(file)
+    assert client.tokens(image(file.getvalue()))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    assert "a HEIC image needs the heic extra" in refusal(client.chat(image(file.getvalue())))
+
+
 def test_the_forms_of_an_image_part_are_equal(client):
     url = SEVEN_TILES["image_url"]["url"]
     for part in [{"image_url": url}, {"type": "input_image", "image_url": url, "detail": "high", "uuid": "1"}]:
@@ -282,11 +293,11 @@ def test_wrong_routes_get_errors_in_openais_shape(client):
 
 
 def test_metrics_count_tokens_tiles_hits_and_times(serve):
-    client, picture = serve(), image(image_file((300, 200), seed=99))
+    client, part = serve(), image(image_file((300, 200), seed=99))
     names = ["tiles_total", "tiles_encoded_total", "mm_cache_hits_total", "generation_tokens_total"]
     before, hits = [client.metric(name) for name in names], client.metric("prefix_cache_hits_total")
     for question in ("One", "Another"):
-        client.tokens(question, picture)
+        client.tokens(question, part)
     client.chat(n=0)
     assert [client.metric(name) - then for name, then in zip(names, before, strict=True)] == [7, 7, 1, 16]
     assert client.metric("prefix_cache_hits_total") > hits

@@ -85,8 +85,9 @@ def test_tokenize_gives_each_images_cost_and_the_prompt_that_chat_would_run(clie
 
 
 def test_tile_boxes_say_where_each_tile_was_cut(client):
-    fields = {"messages": user(image(image_file((900, 600)))), "return_tile_boxes": True}
-    [planned] = client.post("/tokenize", json=fields).json()["images"]
+    fields = {"messages": user(image(image_file((900, 600))), image(image_file((1, 1)))), "return_tile_boxes": True}
+    planned, dot = client.post("/tokenize", json=fields).json()["images"]
+    assert [tile["box"] for tile in dot["tiles"]] == [[0, 0, 1, 1]]
     crops = [(x / 3, y / 2, (x + 1) / 3, (y + 1) / 2) for y in range(2) for x in range(3)]
     assert np.allclose([tile["box"] for tile in planned["tiles"]], [*crops, (0, 0, 1, 1)], atol=2 / 256)
 

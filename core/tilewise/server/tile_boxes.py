@@ -21,12 +21,15 @@ def tile_boxes(processor: MultiModalProcessor[Any, Any], size: Size, plan: Image
     """None for a tile that is all padding."""
     rows, columns = np.indices((256, 256), dtype=np.uint8)
     chart = Image.fromarray(np.dstack([columns, rows, np.full_like(rows, _INSIDE)]))
-    return [_box(tile.numpy()) for tile in processor.tiles(chart.resize(size, Image.Resampling.NEAREST), plan)]
+    chart = chart.resize(size, Image.Resampling.NEAREST)
+    # A side of few pixels does not span all 256 values.
+    low, high = np.array(chart.getextrema())[:2].T
 
+    def box(tile: np.ndarray) -> Box | None:
+        places = tile[tile[..., 2] == _INSIDE][:, :2].clip(low, high) - low
+        if not len(places):
+            return None
+        left, top, right, bottom = (np.stack([places.min(axis=0), places.max(axis=0) + 1]) / (high - low + 1)).flat
+        return left, top, right, bottom
 
-def _box(tile: np.ndarray) -> Box | None:
-    places = tile[tile[..., 2] == _INSIDE][:, :2].astype(int)
-    if not len(places):
-        return None
-    (left, top), (right, bottom) = (places.min(axis=0) / 256).tolist(), ((places.max(axis=0) + 1) / 256).tolist()
-    return left, top, right, bottom
+    return [box(tile.numpy()) for tile in processor.tiles(chart, plan)]
