@@ -77,7 +77,6 @@ def test_a_dropped_last_layer_is_not_run_even_if_its_weights_were_saved(save, su
         ({"model_type": "minicpmo"}, {}, "MiniCPM-o 2.6"),
         ({"model_type": "minicpmv4_6", "version": None}, {}, "minicpmv4_6"),
         ({"scale_emb": 12}, {}, "scale_emb"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "quantization_config"),
         ({}, {"slice_mode": False}, "slice_mode=False"),
         ({}, {"image_feature_size": 96}, "image_feature_size is 96, but the model's is 64"),
     ],

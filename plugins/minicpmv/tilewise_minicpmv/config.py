@@ -16,7 +16,6 @@ _SO400M = {
     "image_size": 980,
     "patch_size": 14,
 }
-_UNSUPPORTED = ("quantization_config", "scale_emb")
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,8 @@ class MiniCPMVConfig:
     @staticmethod
     def read(config: dict[str, Any]) -> "MiniCPMVConfig":
         version = _version(config)
-        for name in _UNSUPPORTED:
-            if config.get(name) is not None:
-                raise CheckpointError(f"config.json sets {name}, which is not supported; use a checkpoint without it")
+        if config.get("scale_emb", 1) != 1:
+            raise CheckpointError(f"scale_emb is {config['scale_emb']}, but only unscaled embeddings are supported")
         tower = ViTConfig.from_hf(version.tower_config(**(config.get("vision_config") or _SO400M)))
         dropped_layer = None
         if config.get("drop_vision_last_layer", True):

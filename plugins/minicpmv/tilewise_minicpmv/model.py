@@ -37,7 +37,7 @@ class MiniCPMVVision(VisionModel[MiniCPMVPlan]):
         self.tower = ViT(config.tower)
         self.resampler = Resampler(config.tower.width, config.decoder.width, config.queries)
         self.side = math.isqrt(config.tower.positions)
-        # 2.5's authors hand the tower a tile's patches as one long row, and the model was trained so.
+        # 2.5's authors hand the tower a tile's patches as one long row, so only the table's first row is used.
         self.as_strip = config.version is V2_5
 
     def encode(self, tiles: Tiles) -> Jagged:
@@ -47,7 +47,7 @@ class MiniCPMVVision(VisionModel[MiniCPMVPlan]):
 
 
 def _positions(grid: Grid, side: int) -> Tensor:  # [patches]
-    """Rows of the position table. `bucketed_positions` rounds otherwise, and differs at one length in six."""
+    """Rows of the position table. `bucketed_positions` rounds otherwise, and differs at about one length in six."""
     edges = _steps(1 / side, 1 / side, side - 1)
     rows, columns = (torch.bucketize(_steps(0, (1 / torch.tensor(n)).item(), n), edges, right=True) for n in grid)
     return (rows[:, None] * side + columns).flatten()
