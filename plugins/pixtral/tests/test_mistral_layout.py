@@ -108,7 +108,7 @@ def test_tiles_have_mistral_commons_pixels(processor, variant):
         [tile] = processor.tiles(noise(*case["size"]), plan(processor, case["size"]))
         assert list(tile.shape) == case["shape"]
         samples = tile.numpy().ravel()[np.linspace(0, tile.numel() - 1, len(case["samples"])).astype(int)]
-        assert samples == pytest.approx(np.clip(case["samples"], 0, 255), abs=0.55)  # the nearest byte
+        assert samples == pytest.approx(np.clip(case["samples"], 0, 255), abs=0.51)  # the nearest byte
 
 
 def test_a_raw_prompt_starts_with_one_start_token(llm):

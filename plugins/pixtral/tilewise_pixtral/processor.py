@@ -133,8 +133,9 @@ class MistralProcessor(PixtralProcessor):
     def tiles(self, image: Image, plan: ImagePlan) -> list[Tensor]:
         """torch's cubic filter is OpenCV's: sharper than Pillow's, and it does not smooth an image that it shrinks."""
         width, height = plan.tiles[0]
-        channels = [  # one at a time, so that the floats take no more memory than the image does
-            F.interpolate(as_tile(image.getchannel(band))[None, None].float(), (height, width), mode="bicubic")[0, 0]
+        # In float32 torch misplaces the samples of a long side. Taking one channel at a time keeps the memory down.
+        channels = [
+            F.interpolate(as_tile(image.getchannel(band))[None, None].double(), (height, width), mode="bicubic")[0, 0]
             for band in image.getbands()
         ]
         return [torch.stack(channels, dim=-1).round_().clamp_(0, 255).byte()]
