@@ -5,11 +5,11 @@ from torch import Tensor
 
 
 def patchify(tile: Tensor, patch_size: int, scale: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cut a uint8 `tile`, [height, width, 3], into normalised patches, [patches, 3 * patch_size ** 2].
+    """Cut a `tile`, [height, width, 3], into normalised patches, [patches, 3 * patch_size ** 2].
 
     Patches run row by row, each flattened as a convolution's weight is. Pixels beyond the last whole patch are dropped.
     """
     rows, columns = tile.shape[0] // patch_size, tile.shape[1] // patch_size
     grid = tile[: rows * patch_size, : columns * patch_size].reshape(rows, patch_size, columns, patch_size, 3)
     pixels = grid.permute(0, 2, 4, 1, 3).reshape(rows * columns, 3, patch_size**2)
-    return pixels.float().mul_(scale[:, None]).add_(shift[:, None]).flatten(1).to(dtype)
+    return pixels.to(torch.float32, copy=True).mul_(scale[:, None]).add_(shift[:, None]).flatten(1).to(dtype)

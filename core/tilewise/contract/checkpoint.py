@@ -63,6 +63,7 @@ class Checkpoint:
 
     def weight_files(self, names: Sequence[str] = _WEIGHTS) -> list[Path]:
         """The first of these that the checkpoint has, whole or in shards."""
+        lacking = [f"has none of {', '.join(names)}"]
         for name in names:
             shards = sorted(set(self.json(f"{name}.index.json").get("weight_map", {}).values()))
             files = shards or [name]
@@ -73,8 +74,8 @@ class Checkpoint:
             if not missing:
                 return [self.folder / file for file in files]
             if shards:
-                raise CheckpointError(f"{self.name} lacks {', '.join(missing)}, which {name}.index.json lists")
-        raise CheckpointError(f"{self.name} has none of {', '.join(names)}")
+                lacking.append(f"lacks {', '.join(missing)}, which {name}.index.json lists")
+        raise CheckpointError(f"{self.name} {lacking[-1]}")
 
     def _load(self, loader: Any, folder: Path, what: str, **settings: str) -> Any:
         try:

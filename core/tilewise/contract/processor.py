@@ -62,7 +62,10 @@ class MultiModalProcessor(ABC, Generic[OptionsT, PlanT]):
 
     @abstractmethod
     def tiles(self, image: Image, plan: PlanT) -> list[Tensor]:
-        """Cuts an RGB image, which it leaves unchanged, into the plan's tiles: uint8 `[height, width, 3]` each."""
+        """Cuts an RGB image, which it leaves unchanged, into the plan's tiles: uint8 `[height, width, 3]` each.
+
+        A family whose reference resizes without rounding gives float32 on the same scale.
+        """
 
     @abstractmethod
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[OptionsT]) -> ImagePlan:

@@ -25,7 +25,7 @@ from tilewise.runner.runner import Runner
 @dataclass(frozen=True, eq=False)
 class _Tile:
     key: bytes
-    pixels: Tensor  # uint8 [height, width, 3]
+    pixels: Tensor  # [height, width, 3]
     patches: int
 
 
@@ -180,7 +180,8 @@ class ImageQueue:
 def _cut(processor: MultiModalProcessor[Any, Any], source: ImageSource, image: PlannedImage) -> list[_Tile]:
     tiles = processor.tiles(source.decode(), image.plan)
     given = [(*tile.shape, tile.dtype) for tile in tiles]
-    planned = [(size.height, size.width, 3, torch.uint8) for size in image.plan.tiles]
+    dtype = torch.float32 if tiles and tiles[0].is_floating_point() else torch.uint8
+    planned = [(size.height, size.width, 3, dtype) for size in image.plan.tiles]
     if given != planned or not tiles:
         raise ValueError(f"the plugin cut the tiles {given}, but planned {planned}")
     cut = []

@@ -115,7 +115,8 @@ class ChatTemplate:
         # Some templates move a message's images to its front, as the model was trained. That is right unless the
         # images' places among the text carry meaning.
         interleaved = len(list(groupby(parts, type))) > 2
-        if self._between_parts is None or (self._reorders and (message.marked or interleaved)):
+        moved = self._reorders if message.marked else interleaved and self._reorders_interleaved
+        if self._between_parts is None or moved:
             parts = (self._joined(message),)
         elif message.marked:  # the template writes this after each image by itself
             parts = tuple(
@@ -141,6 +142,11 @@ class ChatTemplate:
     @cached_property
     def _reorders(self) -> bool:
         return "PROBE" in self._probe(_as_parts(("PROBE", None))).partition(self._placeholder)[2]
+
+    @cached_property
+    def _reorders_interleaved(self) -> bool:
+        """Mistral's format moves an image only if it is the last part."""
+        return "PROBE" in self._probe(_as_parts(("PROBE", None, "after"))).partition(self._placeholder)[2]
 
     def _probe(self, content: object) -> str:
         try:

@@ -90,7 +90,7 @@ class Shard:
         return next(filter(None, self._gather(self._attempt(load), lambda _: None)), None)
 
     @torch.inference_mode()
-    def encode(self, pixels: Sequence[NDArray[np.uint8]], adapter: bytes | None) -> list[Jagged | Exception | None]:
+    def encode(self, pixels: Sequence[NDArray[np.generic]], adapter: bytes | None) -> list[Jagged | Exception | None]:
         """Each rank encodes the tiles that it is given, if any. Rank 0 gets the features of all."""
         self.adapters.rows = {adapter: slice(None)} if adapter else {}
         own = self._attempt(lambda: self._encode(pixels) if pixels else None)
@@ -133,9 +133,9 @@ class Shard:
             logits = torch.cat([logits, *others], dim=1)
         return logits.float()
 
-    def _encode(self, pixels: Sequence[NDArray[np.uint8]]) -> Jagged:
+    def _encode(self, pixels: Sequence[NDArray[np.generic]]) -> Jagged:
         size = self._spec.processor.patch_size
-        on_device = (upload(tile, self.device, torch.uint8) for tile in pixels)
+        on_device = (upload(tile, self.device, tile.dtype) for tile in map(torch.from_numpy, pixels))
         patches = Jagged.of([kernels.patchify(tile, size, self._scale, self._shift, self.dtype) for tile in on_device])
         grids = tuple(Size(tile.shape[1], tile.shape[0]).grid(size) for tile in pixels)
         features = self.model.vision.encode(Tiles(patches.values, patches.offsets, grids))

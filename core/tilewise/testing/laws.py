@@ -33,7 +33,8 @@ def count(subject: Subject, case: Case) -> None:
     """The tiles have the planned sizes, and `arrange` returns the planned rows."""
     runner = subject.runner()
     for plan, tiles in zip(subject.plans(case), subject.tiles(case), strict=True):
-        planned = [(tile.height, tile.width, 3, torch.uint8) for tile in plan.tiles]
+        dtype = torch.float32 if tiles and tiles[0].is_floating_point() else torch.uint8
+        planned = [(tile.height, tile.width, 3, dtype) for tile in plan.tiles]
         expect_same([(*tile.shape, tile.dtype) for tile in tiles], planned, "the tiles", "the plan has")
         one_of_each = dict(zip(plan.tiles, tiles, strict=True))  # a plan knows no pixels, so only sizes can matter
         features = {size: runner.encode([tile])[0] for size, tile in one_of_each.items()}

@@ -17,19 +17,6 @@ from .mistral_layout import noise
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=20, ignore_eos=True)
 
-SHORTFALLS = {
-    "an image amid text": "the core joins these parts with newlines",
-    "text between images": "the core joins these parts with newlines",
-    "resized images": "a tile is uint8, but mistral-common neither rounds nor clips",
-}
-
-
-def cases(kind):
-    return [
-        pytest.param(name, marks=pytest.mark.xfail(name in SHORTFALLS, reason=SHORTFALLS.get(name, ""), strict=True))
-        for name in mistral.golden("pixtral")[kind]
-    ]
-
 
 @pytest.fixture(scope="module", params=["pixtral", "small"])
 def variant(request):
@@ -80,14 +67,14 @@ def test_the_plugin_obeys_the_law(subject, law):
     law(subject)
 
 
-@pytest.mark.parametrize("name", cases("chats"))
+@pytest.mark.parametrize("name", mistral.golden("pixtral")["chats"])
 def test_a_chat_has_mistral_commons_tokens(llm, variant, name):
     chat = mistral.golden(variant)["chats"][name]
     [output] = llm.chat(messages(chat["turns"]), SamplingParams(max_tokens=1), use_tqdm=False)
     assert list(output.prompt_token_ids) == chat["tokens"]
 
 
-@pytest.mark.parametrize("name", cases("answers"))
+@pytest.mark.parametrize("name", mistral.golden("pixtral")["answers"])
 def test_an_answer_has_mistral_inferences_logprobs(llm, variant, name):
     answer = mistral.golden(variant)["answers"][name]
     [output] = llm.chat(messages(answer["turns"]), GREEDY, use_tqdm=False)
@@ -108,7 +95,8 @@ def test_tiles_have_mistral_commons_pixels(processor, variant):
         [tile] = processor.tiles(noise(*case["size"]), plan(processor, case["size"]))
         assert list(tile.shape) == case["shape"]
         samples = tile.numpy().ravel()[np.linspace(0, tile.numel() - 1, len(case["samples"])).astype(int)]
-        assert samples == pytest.approx(np.clip(case["samples"], 0, 255), abs=0.51)  # the nearest byte
+        # The golden files keep two decimals, and OpenCV is less exact for an image that is one pixel wide.
+        assert samples == pytest.approx(case["samples"], abs=0.1 if 1 in case["size"] else 0.01)
 
 
 def test_a_raw_prompt_starts_with_one_start_token(llm):

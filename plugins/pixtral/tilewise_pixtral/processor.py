@@ -138,7 +138,7 @@ class MistralProcessor(PixtralProcessor):
             F.interpolate(as_tile(image.getchannel(band))[None, None].double(), (height, width), mode="bicubic")[0, 0]
             for band in image.getbands()
         ]
-        return [torch.stack(channels, dim=-1).round_().clamp_(0, 255).byte()]
+        return [torch.stack(channels, dim=-1).float()]  # neither rounded nor clipped
 
     def _grid(self, size: Size, edge: int) -> Grid:
         ratio = max(1.0, max(size) / edge)
