@@ -1,0 +1,97 @@
+"""From a kernel's Python function to machine code that runs on torch's own threads."""
+
+import ctypes
+import threading
+from array import array
+from collections.abc import Callable
+from functools import cache
+from typing import Concatenate, NamedTuple, ParamSpec
+
+import llvmlite.binding as llvm
+import torch
+
+from tilewise_kernels.llvm.language import Code
+
+P = ParamSpec("P")
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+_compiling = threading.Lock()
+
+
+class Target(NamedTuple):
+    lanes: int  # float32 values in a register
+    registers: int
+    pairs: bool  # one instruction multiplies pairs of bfloat16 and adds them to float32
+
+
+@cache
+def target() -> Target:
+    features = _machine_features()
+    if features.get("avx512f"):
+        return Target(16, 32, bool(features.get("avx512bf16")))
+    return Target(8, 16, False) if features.get("avx") else Target(4, 32, False)
+
+
+class Kernel:
+    """Call it with integers, and with tensors' `data_ptr()`. It checks nothing."""
+
+    def __init__(self, code: Code) -> None:
+        body = "\n".join([*code.reserved, *code.lines])
+        attributes = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+        source = "\n".join([*code.declarations, f"define void @run(ptr %frame) {attributes} {{\n{body}\nret void\n}}"])
+        with _compiling:
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+            machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+                llvm.get_host_cpu_name(), _machine_features().flatten(), opt=2, jit=True
+            )
+            module = llvm.parse_assembly(source)
+            module.verify()
+            passes = llvm.create_new_function_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_loop_rotate_pass()
+            passes.run(module.get_function("run"), llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+            self._engine = llvm.create_mcjit_compiler(module, machine)  # it owns the machine code
+            self._engine.finalize_object()
+            self._address = self._engine.get_function_address("run")
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+
+    def __call__(self, threads: int, *arguments: int) -> None:
+        frame = array("q", (0, 0, *arguments))
+        if threads > 1 and (parallel := _openmp()):
+            parallel(self._address, frame.buffer_info()[0], threads, 0)
+        else:
+            self._run(frame.buffer_info()[0])
+
+
+def kernel(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
+    """Turns a function that writes a kernel for some sizes into one that returns it compiled, once for those sizes."""
+
+    def build(*sizes: P.args, **named: P.kwargs) -> Kernel:
+        code = Code()
+        write(code, *sizes, **named)
+        return Kernel(code)
+
+    return cache(build)  # type: ignore[return-value]
+
+
+def threads_for(work: int) -> int:
+    """Waking the other threads pays from about this many values read or written."""
+    return torch.get_num_threads() if work >= 2**15 else 1
+
+
+@cache
+def _machine_features() -> llvm.FeatureMap:
+    return llvm.get_host_cpu_features()
+
+
+@cache
+def _openmp() -> Callable[[int, int, int, int], None] | None:
+    """The entry to the thread pool that torch was linked with. A pool of our own would fight it for the cores."""
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    try:
+        return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
+    except AttributeError:
+        return None

@@ -1,0 +1,66 @@
+"""The small operations between a decoder's products. In torch each is several calls, which cost more than the work."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tilewise_kernels.llvm.compiler import kernel, threads_for
+from tilewise_kernels.llvm.functions import exp2
+from tilewise_kernels.llvm.language import Code, Value, Variable
+
+_STRIDE = 64  # values in one turn of a loop
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:  # contiguous [..., width]
+    out, size, width = torch.empty_like(x), x.numel(), x.shape[-1]
+    _rms_norm(x.dtype, width, eps)(threads_for(size), x.data_ptr(), weight.data_ptr(), out.data_ptr(), size // width)
+    return out
+
+
+def gated_silu(x: Tensor) -> Tensor:  # contiguous [rows, 2 * width] -> [rows, width]
+    rows, both = x.shape
+    out = x.new_empty((rows, both // 2))
+    _gated_silu(x.dtype, both // 2)(threads_for(rows * both), x.data_ptr(), out.data_ptr(), rows)
+    return out
+
+
+def _columns(code: Code, width: int) -> Iterator[tuple[Value | int, int]]:
+    """The start and length of each piece of a row."""
+    if width >= _STRIDE:
+        for column in code.range(width - width % _STRIDE, _STRIDE):
+            yield column, _STRIDE
+    if rest := width % _STRIDE:
+        yield width - rest, rest
+
+
+def shared_rows(code: Code, rows: Value) -> Iterator[Value]:
+    """Threads take rows a few at a time, or they would spend longer on the counter than on the rows."""
+    for bunch in code.shared_range((rows + 7) // 8):
+        for offset in code.range((rows - bunch * 8).at_most(8)):
+            yield bunch * 8 + offset
+
+
+@kernel
+def _rms_norm(code: Code, dtype: torch.dtype, width: int, eps: float) -> None:
+    x, weight, out = (code.tensor(dtype) for _ in range(3))
+    for row in shared_rows(code, code.integer()):
+        squares = Variable(code.constant(0))
+        for column, length in _columns(code, width):
+            values = (x + row * width + column).load(length)
+            squares.set(squares.get() + (values * values).sum())
+        scale = code.constant(1) / (squares.get() / width + eps).apply("sqrt")
+        for column, length in _columns(code, width):
+            normed = (x + row * width + column).load(length) * scale
+            (out + row * width + column).store(normed * (weight + column).load(length))
+
+
+@kernel
+def _gated_silu(code: Code, dtype: torch.dtype, width: int) -> None:
+    x, out = code.tensor(dtype), code.tensor(dtype)
+    for row in shared_rows(code, code.integer()):
+        for column, length in _columns(code, width):
+            gate, up = ((x + (row * 2 + half) * width + column).load(length) for half in range(2))
+            falling = exp2((gate * -math.log2(math.e)).at_most(127), torch.float32)
+            (out + row * width + column).store(gate * up / (falling + 1))
