@@ -71,8 +71,8 @@ def _decode(code: Code, dtype: torch.dtype, heads: int, block_size: int, kv_head
                 _prefetch(values + (following + at * head_dim), head_dim)
                 for own, weighed in zip(scores, sums, strict=True):
                     weighed.set(weighed.get() + value * (own + at).load())
-        for at, (total, weighed) in enumerate(zip(totals, sums, strict=True)):
-            (out + (row * heads + head + at) * head_dim).store(weighed.get() / total.get().sum())
+        for offset, (total, weighed) in enumerate(zip(totals, sums, strict=True)):
+            (out + (row * heads + head + offset) * head_dim).store(weighed.get() / total.get().sum())
 
 
 def _prefetch(row: Pointer, length: int) -> None:

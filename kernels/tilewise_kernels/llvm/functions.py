@@ -14,7 +14,7 @@ def exp2(x: Value, dtype: torch.dtype) -> Value:
     rounded = x + _ROUNDER
     fraction = x - (rounded - _ROUNDER)
     fit = np.polynomial.Chebyshev.interpolate(np.exp2, 3 if dtype == torch.bfloat16 else 6, (-0.5, 0.5))
-    *lower, highest = fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    *lower, highest = np.asarray(fit.convert(kind=np.polynomial.Polynomial).coef, float).tolist()
     power = x.code.constant(highest)
     for coefficient in reversed(lower):
         power = power * fraction + coefficient
