@@ -2,13 +2,17 @@
 
 from tilewise_kernels.activations import ACTIVATIONS, gated_activation
 from tilewise_kernels.cpu import has_fast_bfloat16
+from tilewise_kernels.cutoff import cutoff
+from tilewise_kernels.dispatch import agree, takes_triton
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.linear import PackedWeight, linear, pack_weight
-from tilewise_kernels.norm import rms_norm
+from tilewise_kernels.norm import add_rms_norm, rms_norm
 from tilewise_kernels.packed import packed_attention
-from tilewise_kernels.paged import PagedBatch, paged_attention
+from tilewise_kernels.paged import PagedBatch, paged_attention, rotate_and_attend
 from tilewise_kernels.patches import patchify
 from tilewise_kernels.rotary import Rotation, rotate, rotation
+from tilewise_kernels.transfer import upload
+from tilewise_kernels.work import decode_plan_size
 
 __all__ = [
     "ACTIVATIONS",
@@ -16,6 +20,10 @@ __all__ = [
     "PackedWeight",
     "PagedBatch",
     "Rotation",
+    "add_rms_norm",
+    "agree",
+    "cutoff",
+    "decode_plan_size",
     "gated_activation",
     "has_fast_bfloat16",
     "linear",
@@ -25,5 +33,8 @@ __all__ = [
     "patchify",
     "rms_norm",
     "rotate",
+    "rotate_and_attend",
     "rotation",
+    "takes_triton",
+    "upload",
 ]

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewise_kernels.dispatch import INTERPRETED, kernel
+
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
@@ -19,10 +21,14 @@ ACTIVATIONS = tuple(_FUNCTIONS)
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
+    if (x.is_cuda or INTERPRETED) and (fused := kernel("activate", x.device, x.dtype, x.shape[-1], activation, False)):
+        return fused(x, activation, False)
     return _FUNCTIONS[activation](x)
 
 
 def gated_activation(x: Tensor, activation: str) -> Tensor:
     """The activation of the first half of `x`, [rows, 2 * width], times its second half."""
+    if (x.is_cuda or INTERPRETED) and (fused := kernel("activate", x.device, x.dtype, x.shape[-1], activation, True)):
+        return fused(x, activation, True)
     gate, up = x.chunk(2, -1)
-    return activate(gate, activation).mul_(up)
+    return _FUNCTIONS[activation](gate).mul_(up)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tilewise_kernels.dispatch import takes_triton
+
 
 class KVCache:
     """Each layer's keys and values, as [blocks, block_size, kv_heads, head_dim] views.
@@ -23,13 +25,14 @@ class KVCache:
     ) -> None:
         self.blocks, self.block_size, self.kv_heads, self.head_dim = blocks, block_size, kv_heads, head_dim
         self.dtype, self.device, self.key_dtype = dtype, torch.device(device), _key_dtype(dtype, device)
+        self.keys_transposed = not takes_triton(self.device)
 
         # The system gives a page when it is first written, and its overcommit heuristic judges each allocation alone.
         def allocate(order: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
             shape = (blocks, block_size, kv_heads, head_dim)
             return [torch.empty_permuted(shape, order, dtype=dtype, device=device) for _ in range(layers)]
 
-        self.keys = allocate((0, 2, 3, 1) if self.device.type == "cpu" else (0, 2, 1, 3), self.key_dtype)
+        self.keys = allocate((0, 2, 3, 1) if self.keys_transposed else (0, 2, 1, 3), self.key_dtype)
         self.values = allocate((0, 2, 1, 3), dtype)
 
     @staticmethod
@@ -46,4 +49,4 @@ class KVCache:
 
 
 def _key_dtype(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
-    return torch.float32 if torch.device(device).type == "cpu" else dtype
+    return dtype if takes_triton(torch.device(device)) else torch.float32

@@ -6,10 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewise_kernels import sigmoid_attention
+from tilewise_kernels.dispatch import INTERPRETED, kernel
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[int, ...]) -> Tensor:
     """Attend within each segment, `offsets[i]:offsets[i + 1]`. All tensors are [tokens, heads, head_dim]."""
+    if (q.is_cuda or INTERPRETED) and (fused := kernel("packed_attention", q.device, q.dtype, *q.shape[1:])):
+        return fused(q, k, v, offsets)
     out = q.new_empty(q.shape)
     for length, run in groupby((segment for segment in pairwise(offsets) if _length(segment)), key=_length):
         segments = list(run)

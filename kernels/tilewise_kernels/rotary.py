@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tilewise_kernels.dispatch import INTERPRETED, kernel
+
 
 @dataclass(frozen=True, slots=True)
 class Rotation:
@@ -20,4 +22,6 @@ def rotation(angles: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Rotation
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Rotate `x`, [rows, heads, head_dim]."""
+    if (x.is_cuda or INTERPRETED) and (fused := kernel("rotate", x.device, x.dtype, *x.shape[1:])):
+        return fused(x, rotation)
     return (x * rotation.cos).addcmul_(x.roll(x.shape[-1] // 2, -1), rotation.sin)

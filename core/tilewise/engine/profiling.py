@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -41,8 +42,10 @@ def estimate_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limit
 def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits) -> int:
     """Serves the costliest load that one step can admit, as ordinary requests to an ordinary engine."""
     loads = [list(_images(intake, limits)), list(_texts(intake, limits))]
-    tokens = max(sum(len(getattr(work, "tokens", ())) + 2 * limits.block_size for work in load) for load in loads)
-    blocks = -(-tokens // limits.block_size) + limits.sequences
+    needs = [[len(getattr(work, "tokens", ())) // limits.block_size + 2 for work in load] for load in loads]
+    # Where a small device cannot hold a whole load, neither will the real cache, so no fuller step can come.
+    affordable = runner.usable_memory(0.75) // runner.shard.block_bytes(limits.block_size)
+    blocks = max(min(max(map(sum, needs)), affordable), *chain.from_iterable(needs))
     trial = replace(limits, blocks=blocks, image_cache_bytes=0, prefix_caching=False)
     engine = Engine(spec.processor, intake.tokenizer, runner, _AtOnce(), trial, seed=0)
 

@@ -82,6 +82,7 @@ def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_by
     """Gives the KV cache what the rest leaves."""
     block_bytes, on_cpu = runner.shard.block_bytes(limits.block_size), runner.device.type == "cpu"
     room = runner.usable_memory(args.gpu_memory_utilization) - step_bytes - _adapter_bytes(args, runner)
+    room -= runner.shard.graph_bytes
     image_cache_bytes = min(limits.image_cache_bytes, max(0, room // 4))
     blocks = max(0, args.kv_cache_memory_bytes or room - image_cache_bytes) // block_bytes
     per_context = -(-context // limits.block_size)
@@ -89,9 +90,9 @@ def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_by
     blocks = args.num_gpu_blocks_override or min(blocks, limits.sequences * (per_context + 1) + idle_blocks)
 
     where = (
-        f"weights {runner.shard.weight_bytes / GIB:.2f} GiB, a step {step_bytes / GIB:.2f} GiB, image caches "
-        f"{image_cache_bytes / GIB:.2f} GiB, KV cache {blocks * block_bytes / GIB:.2f} GiB "
-        f"({blocks * limits.block_size} tokens)"
+        f"weights {runner.shard.weight_bytes / GIB:.2f} GiB, a step {step_bytes / GIB:.2f} GiB, graphs "
+        f"{runner.shard.graph_bytes / GIB:.2f} GiB, image caches {image_cache_bytes / GIB:.2f} GiB, KV cache "
+        f"{blocks * block_bytes / GIB:.2f} GiB ({blocks * limits.block_size} tokens)"
     )
     logger.info("memory on %s: %s", runner.device, where)
     if blocks < (per_context if args.max_model_len else 1):

@@ -50,11 +50,16 @@ class Decoder(nn.Module):
         early: list[Tensor] = []
         if images:
             x[images.places], *early = images.values.split(x.shape[1], dim=1)
+        # A CPU adds a residual as its product ends. Triton adds it as the next norm begins, so an update waits.
+        update, deferring = None, kernels.takes_triton(x.device)
         for layer in self.layers:
-            x = layer(x, rotation, cache, batch)
+            if deferring:
+                x, update = layer.deferred(x, update, rotation, cache, batch)  # type: ignore[operator]
+            else:
+                x = layer(x, rotation, cache, batch)
             if images and early:
                 x.index_add_(0, images.places, early.pop(0))
-        return x
+        return x if update is None else x + update
 
     def logits(self, states: Tensor) -> Tensor:  # [rows, this rank's share of the vocabulary]
         return self.lm_head(self.norm(states))
@@ -119,8 +124,8 @@ class _Attention(nn.Module):
         qk, v = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim).split_with_sizes((heads + kv_heads, kv_heads), 1)
         if self.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, :heads]), self.k_norm(qk[:, heads:])], dim=1)
-        q, k = kernels.rotate(qk, rotation).split_with_sizes(self.heads, 1)
-        return self.o_proj(kernels.paged_attention(q, k, v, cache, self.index, batch).flatten(1), residual=residual)
+        attended = kernels.rotate_and_attend(qk, v, rotation, cache, self.index, batch)
+        return self.o_proj(attended.flatten(1), residual=residual)
 
 
 class _Layer(nn.Module):
@@ -140,3 +145,24 @@ class _Layer(nn.Module):
         rank = self.rank
         x = rank.total(self.self_attn(self.input_layernorm(x), rank.once(x), rotation, cache, batch))
         return rank.total(self.mlp(self.post_attention_layernorm(x), residual=rank.once(x)))
+
+    def deferred(
+        self,
+        x: Tensor,
+        update: Tensor | None,
+        rotation: kernels.Rotation,
+        cache: kernels.KVCache,
+        batch: kernels.PagedBatch,
+    ) -> tuple[Tensor, Tensor]:
+        """As `forward`, with the input and the output each as two terms that are not yet added."""
+        x, normed = _add_and_norm(self.input_layernorm, x, update)
+        update = self.rank.total(self.self_attn(normed, None, rotation, cache, batch))
+        x, normed = _add_and_norm(self.post_attention_layernorm, x, update)
+        return x, self.rank.total(self.mlp(normed))
+
+
+def _add_and_norm(norm: nn.Module, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+    if update is not None and isinstance(norm, RMSNorm):  # an adapter may have wrapped it
+        return kernels.add_rms_norm(update, x, norm.weight, norm.eps)
+    x = x if update is None else x + update
+    return x, norm(x)

@@ -1,10 +1,12 @@
 """Choosing a device and a precision, and getting numbers there."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilewise_kernels as kernels
 
@@ -36,7 +38,20 @@ def choose_dtype(name: object, device: torch.device) -> torch.dtype:
     return dtype
 
 
+def make_current(device: torch.device) -> None:
+    """Triton launches on the calling thread's current GPU, whatever holds the tensors, and a new thread's is GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def any_shape_attention(device: torch.device) -> AbstractContextManager[Any]:
+    """Keeps SDPA from cuDNN, which torch prefers on an H100 and which builds a plan for every new shape."""
+    if device.type != "cuda":
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """A host tensor, an array or nested lists, on the device. From pinned memory the copy waits for nothing."""
     host = (values if isinstance(values, Tensor) else torch.from_numpy(np.asarray(values))).to(dtype)
-    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+    return host if device.type == "cpu" else kernels.upload(host, device)

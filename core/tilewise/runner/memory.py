@@ -22,6 +22,11 @@ def usable(device: torch.device, utilization: float) -> int:
     return int(min(free * utilization, utilization * total - torch.cuda.memory_reserved(device)))
 
 
+def graph_budget(device: torch.device) -> int:
+    """The bytes that the decoder's graphs may take, and the vision tower's as many again."""
+    return min(2**30, torch.cuda.mem_get_info(device)[1] // 64) if device.type == "cuda" else 2**30
+
+
 def container_room(root: Path) -> Iterator[int]:
     """What each control group around this process has left, in versions 1 and 2. psutil sees only the host."""
     memberships = root / "proc/self/cgroup"

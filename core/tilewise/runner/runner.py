@@ -15,7 +15,7 @@ from tilewise.contract.plan import ImageEmbeddings, ImagePlan
 from tilewise.contract.spec import ModelSpec
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
-from tilewise.runner.device import choose_device, upload
+from tilewise.runner.device import choose_device, make_current, upload
 from tilewise.runner.ranks import Ranks
 from tilewise.runner.sampler import Scored, Scores
 from tilewise.runner.shard import Batch, Shard
@@ -59,6 +59,7 @@ class Runner:
     @torch.inference_mode()
     def encode(self, pixels: Sequence[Tensor], adapter: Adapter | None = None) -> list[Tensor]:
         """Each tile's features, in memory of their own so that a cache can hold one without the rest."""
+        make_current(self.device)
         self._load([adapter])
         shares: list[list[int]] = [[] for _ in range(self._ranks.group.count)]
         for index in range(len(pixels)):
@@ -88,6 +89,7 @@ class Runner:
     @torch.inference_mode()
     def forward(self, pieces: Sequence[Piece]) -> tuple[Tensor, dict[int, dict[int, Scored]]]:
         """The logits that the pieces want, and the scores of any targets, by piece and position."""
+        make_current(self.device)
         self._load({piece.adapter for piece in pieces})
         lengths = [piece.length for piece in pieces]
         offsets = [0, *accumulate(lengths)]
@@ -143,6 +145,7 @@ class Runner:
             self._adapters.move_to_end(adapter.key)
 
     def _use_here(self, adapter: Adapter | None) -> None:
+        make_current(self.device)
         self._load([adapter])
         self.shard.adapters.rows = {adapter.key: slice(None)} if adapter else {}
 

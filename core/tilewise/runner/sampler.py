@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+import tilewise_kernels as kernels
 from tilewise.runner.device import upload
 from tilewise.sampling_params import SamplingParams
 
@@ -62,7 +63,7 @@ class Drawn:
         self.tokens, self._scored_rows = tokens, scored_rows
         self._host = tokens.where(finite, -1).to("cpu", non_blocking=True)
         self._scores = scores and Scores(*(t.to("cpu", non_blocking=True) for t in vars(scores).values()))
-        self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        self._copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
 
     def fetch(self) -> list[Scored | None]:
         """Waits for these tokens, but not for work launched since. None stands for a row that was not finite."""
@@ -143,13 +144,8 @@ def _weights(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     temperature, floor, top_p = upload(settings, logits.device, torch.float32).split(1, dim=1)
     weights = logits.div_(temperature).exp_()
     if any(p.top_k > 0 or p.top_p < 1 for p in params):
-        # On a CPU, numpy's vectorised sort is many times faster than torch's, which also tracks indices.
-        ordered = torch.from_numpy(np.sort(weights.numpy())) if weights.is_cpu else weights.sort().values
-        kth = upload([[vocabulary - p.top_k if 0 < p.top_k < vocabulary else 0] for p in params], logits.device)
-        floor = floor.maximum(ordered.gather(1, kth))
-        mass = ordered.where(ordered >= floor, 0).cumsum(-1)
-        dropped = (mass <= (1 - top_p) * mass[:, -1:]).sum(-1, keepdim=True)
-        floor = floor.maximum(ordered.gather(1, dropped.clamp(max=vocabulary - 1)))
+        top_k = upload([[p.top_k if 0 < p.top_k < vocabulary else vocabulary] for p in params], logits.device)
+        floor = kernels.cutoff(weights, floor, top_k, top_p)
     return weights.masked_fill_(weights < floor, 0)
 
 

@@ -18,10 +18,11 @@ from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
 from tilewise.layers.decoder import ImageRows
 from tilewise.layers.sharding import Rank
-from tilewise.runner import memory
+from tilewise.runner import capture, memory
 from tilewise.runner.adapter_weights import AdapterWeights
 from tilewise.runner.adapters import Adapters
-from tilewise.runner.device import choose_dtype, upload
+from tilewise.runner.device import any_shape_attention, choose_dtype, upload
+from tilewise.runner.graphs import DecodeGraphs, VisionGraphs
 from tilewise.runner.group import Group
 from tilewise.runner.weights import Model, load_checkpoint
 
@@ -62,6 +63,21 @@ class Shard:
         self._states = torch.empty(0)  # the last step's, for `logits`
         self._batch: Batch | None = None
 
+        recorder = None if args.enforce_eager else capture.recorder(device)
+        self._graph_budget = memory.graph_budget(device) if recorder else 0
+        self._vision_graphs = recorder and VisionGraphs(recorder, self._graph_budget, self.model.vision)
+        self._decode_graphs: DecodeGraphs | None = None
+
+    @property
+    def graph_bytes(self) -> int:
+        """Graphs are captured while serving, so this much is set aside for them."""
+        return self._graph_budget * (1 + self._decodes_by_graph)
+
+    @property
+    def _decodes_by_graph(self) -> bool:
+        """NCCL's abort can wait for graphs that hold its collectives, and then a lost rank would hang the others."""
+        return self._graph_budget > 0 and self.group.count == 1
+
     def block_bytes(self, block_size: int) -> int:
         """Rank 0 has the most KV heads."""
         config = self._config
@@ -75,10 +91,15 @@ class Shard:
         return least // self.group.count if self.device.type == "cpu" else least
 
     def allocate(self, blocks: int, block_size: int) -> None:
-        config, self._cache = self._config, None
+        config, self._cache, self._decode_graphs = self._config, None, None  # the graphs point into the old cache
+        recorder = capture.recorder(self.device) if self._decodes_by_graph else None
+        blocks += recorder is not None  # for their padding
         self._cache = kernels.KVCache(
             config.layers, blocks, block_size, self._kv_heads, config.head_dim, self.dtype, self.device
         )
+        if recorder:
+            sizes = {"heads": self._heads, "axes": config.position_axes, "context": self._context}
+            self._decode_graphs = DecodeGraphs(recorder, self._graph_budget, self.model.decoder, self._cache, **sizes)
 
     def load_adapter(self, adapter: Adapter, evicted: bytes | None) -> Exception | None:
         def load() -> None:
@@ -116,8 +137,14 @@ class Shard:
             images = ImageRows(upload(batch.places, self.device), self.group.broadcast(rows))
         self._batch = batch
         self._route(slice(None))
+        if self._decode_graphs and len(ids) == len(batch.starts) and not (images or self.adapters.rows):
+            states = self._decode_graphs.run(ids, batch.positions, batch.starts, batch.tables)
+            if states is not None:
+                self._states = states
+                return
         paged = kernels.PagedBatch.build(self._cache, self._heads, batch.starts, batch.lengths, batch.tables)
-        self._states = self.model.decoder(ids, upload(batch.positions, self.device), images, self._cache, paged)
+        with any_shape_attention(self.device):
+            self._states = self.model.decoder(ids, upload(batch.positions, self.device), images, self._cache, paged)
 
     @torch.inference_mode()
     def logits(self, rows: list[int]) -> Tensor:  # float32 [rows, vocabulary], on rank 0
@@ -138,7 +165,9 @@ class Shard:
         on_device = (upload(tile, self.device, tile.dtype) for tile in map(torch.from_numpy, pixels))
         patches = Jagged.of([kernels.patchify(tile, size, self._scale, self._shift, self.dtype) for tile in on_device])
         grids = tuple(Size(tile.shape[1], tile.shape[0]).grid(size) for tile in pixels)
-        features = self.model.vision.encode(Tiles(patches.values, patches.offsets, grids))
+        encode = self._vision_graphs.run if self._vision_graphs and not self.adapters.rows else self.model.vision.encode
+        with any_shape_attention(self.device):
+            features = encode(Tiles(patches.values, patches.offsets, grids))
         if len(features) != len(pixels):
             raise ValueError(f"the plugin encoded {len(pixels)} tiles into {len(features)} items")
         return features.with_values(features.values.to(self.dtype))

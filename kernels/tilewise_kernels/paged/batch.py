@@ -1,7 +1,7 @@
 """A step's plan, and the attention that follows it in each layer."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -10,13 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewise_kernels import sigmoid_attention
+from tilewise_kernels import sigmoid_attention, work
+from tilewise_kernels.dispatch import kernel
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.paged import in_place
 from tilewise_kernels.paged.by_head import ByHead
 from tilewise_kernels.paged.gathered import Gathered
 from tilewise_kernels.paged.groups import Group, Span
 from tilewise_kernels.paged.path import Attend, Path
+from tilewise_kernels.rotary import Rotation, rotate
+from tilewise_kernels.transfer import upload
 
 # The bytes that one group may use while it runs, and that all groups' indices and masks may hold between layers.
 _WORKSPACE = 128 * 2**20
@@ -29,6 +32,7 @@ class PagedBatch:
 
     slots: tuple[Tensor, ...]  # each row's block, and its offset there
     groups: list[tuple[Tensor, Attend]]  # some rows, and what computes them
+    step: work.Step | None = None  # in place of the groups, on the Triton path
 
     @classmethod
     def build(
@@ -38,21 +42,28 @@ class PagedBatch:
         starts: Sequence[int],
         lengths: Sequence[int],
         tables: Sequence[Sequence[int]],
+        into: Tensor | None = None,
     ) -> Self:
         """Plan a step in which sequence `i` brings `lengths[i]` tokens from position `starts[i]` on.
 
-        The batch's rows are those tokens, in that order. `tables[i]` lists the sequence's blocks.
+        The batch's rows are those tokens, in that order. `tables[i]` lists the sequence's blocks. The Triton
+        path writes its plan to `into`, int32, if that is given; a captured graph reads it there.
         """
         size = cache.block_size
-        slots: list[int] = []
-        spans: defaultdict[type[Path], list[Span]] = defaultdict(list)
         for number, (start, length, table) in enumerate(zip(starts, lengths, tables, strict=True)):
-            span = Span(len(slots), length, start + length, table)
-            if span.context > len(table) * size:
+            if start + length > len(table) * size:
                 raise ValueError(
-                    f"sequence {number}: {span.context} tokens, but its {len(table)} blocks hold {len(table) * size};"
+                    f"sequence {number}: {start + length} tokens, but its {len(table)} blocks hold {len(table) * size};"
                     " give it more blocks"
                 )
+        if not cache.keys_transposed and _kernel("paged_attention", cache, query_heads):
+            step, rows = work.plan_step(cache, query_heads, starts, lengths, tables, into), sum(lengths)
+            return cls((step.plan[:rows], step.plan[rows : 2 * rows]), [], step)
+
+        slots: list[int] = []
+        spans: defaultdict[type[Path], list[Span]] = defaultdict(list)
+        for start, length, table in zip(starts, lengths, tables, strict=True):
+            span = Span(len(slots), length, start + length, table)
             if length:
                 slots += [table[position // size] * size + position % size for position in range(start, span.context)]
                 spans[_choose_path(cache, query_heads, span)].append(span)
@@ -64,9 +75,9 @@ class PagedBatch:
             for group in path.groups(members):
                 room -= len(group) * path.prepared_bytes(group.length, group.context)
                 attend = path.prepare(group) if room >= 0 else partial(_prepare_and_attend, path, group)
-                groups.append((torch.from_numpy(group.rows()).to(cache.device), attend))
+                groups.append((upload(torch.from_numpy(group.rows()), cache.device), attend))
         places = np.divmod(np.array(slots, np.int64), size)
-        return cls(tuple(torch.from_numpy(indices).to(cache.device) for indices in places), groups)
+        return cls(tuple(upload(torch.from_numpy(indices), cache.device) for indices in places), groups)
 
 
 def paged_attention(q: Tensor, k: Tensor, v: Tensor, cache: KVCache, layer: int, batch: PagedBatch) -> Tensor:
@@ -74,6 +85,8 @@ def paged_attention(q: Tensor, k: Tensor, v: Tensor, cache: KVCache, layer: int,
     keys, values = cache.keys[layer], cache.values[layer]
     keys.index_put_(batch.slots, k.type_as(keys))
     values.index_put_(batch.slots, v)
+    if batch.step:
+        return _attend_planned(q, cache, layer, batch.step)
     if len(batch.groups) == 1:
         return batch.groups[0][1](q, keys, values)
     out = q.new_empty(q.shape)
@@ -82,8 +95,30 @@ def paged_attention(q: Tensor, k: Tensor, v: Tensor, cache: KVCache, layer: int,
     return out
 
 
+def rotate_and_attend(
+    qk: Tensor, v: Tensor, rotation: Rotation, cache: KVCache, layer: int, batch: PagedBatch
+) -> Tensor:
+    """`rotate` the queries and keys, [rows, heads + kv_heads, head_dim], then `paged_attention`."""
+    heads = qk.shape[1] - cache.kv_heads
+    if batch.step and (fused := _kernel("rotate_and_store", cache, heads)):
+        q = fused(qk, rotation, v, cache.keys[layer], cache.values[layer], batch.step.plan)
+        return _attend_planned(q, cache, layer, batch.step)
+    q, k = rotate(qk, rotation).split_with_sizes((heads, cache.kv_heads), 1)
+    return paged_attention(q, k, v, cache, layer, batch)
+
+
+def _kernel(name: str, cache: KVCache, heads: int) -> Callable[..., Tensor] | None:
+    return kernel(name, cache.device, cache.dtype, heads, cache.kv_heads, cache.head_dim, cache.block_size)
+
+
+def _attend_planned(q: Tensor, cache: KVCache, layer: int, step: work.Step) -> Tensor:
+    attend = _kernel("paged_attention", cache, q.shape[1])
+    assert attend, "only a kernel that passed its trial is planned for"
+    return attend(q, cache.keys[layer], cache.values[layer], step)
+
+
 def _choose_path(cache: KVCache, query_heads: int, span: Span) -> type[Path]:
-    if span.length <= in_place.MAX_LENGTH and cache.device.type == "cpu":
+    if span.length <= in_place.MAX_LENGTH and cache.keys_transposed:
         return in_place.InPlace
     scores = span.length * span.context * query_heads // cache.kv_heads
     return ByHead if sigmoid_attention.pays(cache.device, cache.dtype, scores) else Gathered

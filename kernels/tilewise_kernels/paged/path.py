@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.paged.groups import Group, Indices, Span, group_spans
+from tilewise_kernels.transfer import upload
 
 # From a batch's queries and a layer's keys and values to the results of one group's rows.
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -38,4 +39,4 @@ class Path(ABC):
         return [Group(members, self.cache.block_size) for members in group_spans(spans, cost, self.workspace, slack)]
 
     def _upload(self, indices: Indices) -> Tensor:
-        return torch.from_numpy(indices).to(self.cache.device)
+        return upload(torch.from_numpy(indices), self.cache.device)
