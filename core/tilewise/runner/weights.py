@@ -14,6 +14,7 @@ from tilewise.engine_args import EngineArgs
 from tilewise.layers.basic import FusedLinear, Linear
 from tilewise.layers.decoder import Decoder
 from tilewise.layers.sharding import ALONE, Rank, Share
+from tilewise.runner.quantization.settings import quantization_settings
 from tilewise.runner.weight_files import Recorded, WeightFiles
 
 # A module and the full name and shape of a parameter -> its whole value, one tensor for each part of a fused layer.
@@ -23,7 +24,7 @@ _BUFFERS = [r"\.position_ids$", r"\.rotary_emb\.inv_freq$"]  # older versions of
 
 
 class Model(nn.Module):
-    """Without weights, until `load_weights` or `randomize` fills it."""
+    """Without weights, until `load_checkpoint` or `load_weights` fills it."""
 
     def __init__(self, spec: ModelSpec, context: int, rank: Rank = ALONE) -> None:
         super().__init__()
@@ -32,54 +33,84 @@ class Model(nn.Module):
             self.decoder = Decoder(spec.decoder, context, rank)
 
 
+class WeightReader:
+    """Reads a checkpoint's weights as ours. Those missing, misshapen or left over are reported by their names."""
+
+    def __init__(self, spec: ModelSpec, weights: Mapping[str, Tensor]) -> None:
+        self.theirs = Recorded(weights)
+        self.names, self._tied = spec.weights(self.theirs), spec.decoder.tied
+        self._faults: list[str] = []
+
+    def source(self, name: str) -> str:
+        source = self.names.source(name)
+        if name == "decoder.lm_head.weight" and self._tied and source not in self.theirs:
+            return self.names.source("decoder.embed_tokens.weight")
+        return source
+
+    def stored_shapes(self, module: nn.Module, name: str, shape: Sequence[int]) -> dict[str, Sequence[int]]:
+        """A parameter as it is saved: whole, or in the parts of a fused layer."""
+        if isinstance(module, FusedLinear) and self.source(name) not in self.theirs:
+            return {part: (rows, *shape[1:]) for part, rows in part_names(module, name).items()}
+        return {name: shape}
+
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        source = self.source(name)
+        try:
+            tensor = self.names.read(self.theirs, source)
+            if list(tensor.shape) == list(shape):
+                return tensor
+            self._faults.append(f"{source} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
+        except KeyError as error:
+            self._faults.append(f"{error.args[0]} is missing")
+        except RuntimeError as error:
+            self._faults.append(f"{source} has the wrong shape: {error}")
+        return torch.zeros(()).expand(*shape)  # go on, to report every fault at once
+
+    def parts(self, module: nn.Module, name: str, shape: torch.Size) -> Sequence[Tensor]:
+        shapes = self.stored_shapes(module, name, shape)
+        tensors = [self.read(*stored) for stored in shapes.items()]
+        return as_parts(module, tensors[0]) if name in shapes else tensors
+
+    def check(self) -> None:
+        unused = re.compile("|".join([*self.names.unused, *_BUFFERS]))
+        left_over = [f"{name} is left over" for name in sorted(self.theirs.unread) if not unused.search(name)]
+        if faults := self._faults + left_over:
+            more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
+            raise CheckpointError(f"the weights do not match the config: {'; '.join(faults[:10])}{more}")
+
+
 def load_checkpoint(
     model: Model, checkpoint: Checkpoint, spec: ModelSpec, args: EngineArgs, dtype: torch.dtype, device: torch.device
 ) -> tuple[int, Collection[str]]:
     """Fills the model as the options say. Returns the bytes taken, and the checkpoint's weight names."""
+    settings, materialize = quantization_settings(checkpoint, args.quantization), _materialize
+    if settings or args.quantization:  # imported late, so that other models do not wait for it
+        from tilewise.runner.quantization import files, loading
+
+        materialize = _materialize if settings else loading.load_as_int8
     if args.load_format == "dummy":
-        return randomize(model, dtype, device), ()
-    weights = WeightFiles(checkpoint.weight_files())
-    return load_weights(model, spec, weights, dtype, device), frozenset(weights)
+        return materialize(model, _random(dtype, device), dtype, device), ()
+    if settings:
+        format_ = files.format_of(settings)  # a refusal comes before the download
+        quantized = files.QuantizedFiles(WeightFiles(checkpoint.weight_files()), format_)
+        return loading.load_quantized(model, spec, quantized, dtype, device), frozenset(quantized)
+    reader = WeightReader(spec, WeightFiles(checkpoint.weight_files()))
+    taken = materialize(model, reader.parts, dtype, device)
+    reader.check()
+    return taken, frozenset(reader.theirs)
 
 
 def load_weights(
     model: Model, spec: ModelSpec, weights: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device
 ) -> int:
-    """Returns the bytes taken. Weights that are missing, misshapen or left over are reported by their own names."""
-    theirs = Recorded(weights)
-    names = spec.weights(theirs)
-    faults: list[str] = []
-
-    def read(name: str, shape: Sequence[int]) -> Tensor:
-        source = names.source(name)
-        if name == "decoder.lm_head.weight" and spec.decoder.tied and source not in theirs:
-            source = names.source("decoder.embed_tokens.weight")
-        try:
-            tensor = names.read(theirs, source)
-            if list(tensor.shape) == list(shape):
-                return tensor
-            faults.append(f"{source} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
-        except KeyError as error:
-            faults.append(f"{error.args[0]} is missing")
-        except RuntimeError as error:
-            faults.append(f"{source} has the wrong shape: {error}")
-        return torch.zeros(()).expand(*shape)  # go on, to report every fault at once
-
-    def source(module: nn.Module, name: str, shape: torch.Size) -> Sequence[Tensor]:
-        if isinstance(module, FusedLinear) and names.source(name) not in theirs:
-            return [read(part, (rows, *shape[1:])) for part, rows in part_names(module, name).items()]
-        return as_parts(module, read(name, shape))
-
-    taken = _materialize(model, source, dtype, device)
-    unused = re.compile("|".join([*names.unused, *_BUFFERS]))
-    faults += [f"{name} is left over" for name in sorted(theirs.unread) if not unused.search(name)]
-    if faults:
-        more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
-        raise CheckpointError(f"the weights do not match the config: {'; '.join(faults[:10])}{more}")
+    """From weights that are not quantized. Returns the bytes taken."""
+    reader = WeightReader(spec, weights)
+    taken = _materialize(model, reader.parts, dtype, device)
+    reader.check()
     return taken
 
 
-def randomize(model: Model, dtype: torch.dtype, device: torch.device) -> int:
+def _random(dtype: torch.dtype, device: torch.device) -> Source:
     """The same weights every time and on any number of ranks, scaled so that activations stay in range."""
     generator = torch.Generator(device).manual_seed(0)
 
@@ -90,7 +121,7 @@ def randomize(model: Model, dtype: torch.dtype, device: torch.device) -> int:
         bound = (3 / shape[1:].numel()) ** 0.5
         return as_parts(module, whole.uniform_(-bound, bound, generator=generator))
 
-    return _materialize(model, source, dtype, device)
+    return source
 
 
 def part_names(module: FusedLinear, name: str) -> dict[str, int]:

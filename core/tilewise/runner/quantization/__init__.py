@@ -1,0 +1,1 @@
+"""Quantized checkpoints, and int8 on loading. An unquantized model imports only `settings`."""

@@ -1,0 +1,91 @@
+"""Three ways to multiply inputs by words of codes. A word is 32 bits of one output. Lanes are outputs."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from tilewise_kernels.llvm.language import Pointer, Value
+from tilewise_kernels.quantized.matrix import Coding
+
+# Where each of a word's inputs has its code. Neighbours lie 16 bits apart, so that one shift brings a pair into place.
+SHIFTS = {4: (0, 16, 4, 20, 8, 24, 12, 28), 8: (0, 8, 16, 24)}
+
+
+@dataclass(frozen=True)
+class Floats:
+    """One input at a time, in float32. Any processor can."""
+
+    coding: Coding
+    lanes: int  # of a register
+
+    inputs = 1  # that one step multiplies
+    element = "float"  # of the sums
+
+    def decode(self, words: Value, zeros: Value) -> list[Value]:
+        """For each step, 32 bits a lane that `multiply` takes."""
+        return [self._level(words >> shift, zeros).cast("bitcast", "i32") for shift in SHIFTS[self.coding.bits]]
+
+    def multiply(self, sums: Value, weights: Value, x: Pointer) -> Value:
+        return sums + weights.cast("bitcast", "float") * x.load()
+
+    def _level(self, bits: Value, zeros: Value) -> Value:
+        codes = bits & (2**self.coding.bits - 1)
+        if self.coding.table:
+            return _look_up(self.coding.table, codes)
+        if self.coding.integer:
+            return (codes - zeros).cast("sitofp", "float")
+        normal = (((codes & 0x7F) << 20) + (120 << 23)).cast("bitcast", "float")
+        magnitude = normal.at_most(normal * 2 - 2**-6)  # the second is smaller only for subnormal codes, and right
+        return (magnitude.cast("bitcast", "i32") | (codes & 0x80) << 24).cast("bitcast", "float")
+
+
+@dataclass(frozen=True)
+class Pairs(Floats):
+    """Two bfloat16 inputs at a time, with AVX-512. Integer and float8 levels are exact in bfloat16."""
+
+    inputs = 2
+
+    def decode(self, words: Value, zeros: Value) -> list[Value]:
+        if self.coding.bits == 8:
+            levels = super().decode(words, zeros)
+            return [low >> 16 | high for low, high in zip(levels[::2], levels[1::2], strict=True)]
+        code, table = words.code, self.coding.table
+        bits = torch.tensor(table * 2 or range(-16, 16), dtype=torch.bfloat16).view(torch.int16).tolist()
+        entries = Value(code, "i16", 32, f"<{', '.join(f'i16 {entry}' for entry in bits)}>")
+        offsets = (code.constant(16, "i32") - zeros) * 0x10001
+        indices = [words >> shift if table else (words >> shift & 0xF000F) + offsets for shift in SHIFTS[4][::2]]
+        look_up = partial(code.call, entries, "llvm.x86.avx512.permvar.hi.512", entries)
+        return [look_up(index.cast("bitcast", "i16")).cast("bitcast", "i32") for index in indices]
+
+    def multiply(self, sums: Value, weights: Value, x: Pointer) -> Value:
+        pairs = (each.cast("bitcast", "bfloat") for each in (weights, x.view(torch.int32).load().repeat(self.lanes)))
+        return sums.code.call(sums, "llvm.x86.avx512bf16.dpbf16ps.512", sums, *pairs)
+
+
+@dataclass(frozen=True)
+class Quads(Floats):
+    """Four int8 inputs at a time, with VNNI. The codes are taken as they are, so the sums must start offset."""
+
+    inputs = 4
+    element = "i32"
+
+    def decode(self, words: Value, zeros: Value) -> list[Value]:
+        return [words]
+
+    def multiply(self, sums: Value, weights: Value, x: Pointer) -> Value:
+        quad = x.view(torch.int32).load().repeat(self.lanes)
+        return sums.code.call(sums, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", sums, weights, quad)
+
+
+def _look_up(table: tuple[float, ...], codes: Value) -> Value:
+    code = codes.code
+    entries = Value(code, "float", 16, f"<{', '.join(str(code.constant(level)) for level in table)}>")
+    if codes.lanes == 16:
+        return code.call(entries, "llvm.x86.avx512.permvar.sf.512", entries, codes)
+    found = Value(code, "float", codes.lanes, "poison")
+    for lane in range(codes.lanes):
+        index = code.emit("i32", 0, f"extractelement {codes}, i32 {lane}")
+        level = code.emit("float", 0, f"extractelement {entries}, {index}")
+        found = code.emit("float", codes.lanes, f"insertelement {found}, {level}, i32 {lane}")
+    return found

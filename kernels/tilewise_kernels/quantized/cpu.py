@@ -1,0 +1,107 @@
+"""A quantized layer in the layout of the CPU's kernels.
+
+torch's int4 and int8 products are made for one row and take no table of levels, and its binding of oneDNN's int8
+product takes one scale for all of the inputs.
+"""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewise_kernels.llvm.compiler import DTYPES, target, threads_for
+from tilewise_kernels.quantized import tiled
+from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs, Quads
+from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish
+
+
+class TiledProduct:
+    def __init__(self, matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+        machine = target()
+        self._outputs, self._inputs = matrix.codes.shape
+        self._dtype = dtype if dtype in DTYPES else torch.float32
+        self._tile = tile = machine.lanes * machine.registers // 8
+        self._most_together = 6 if machine.lanes == 16 else 4
+        self._arithmetic = _arithmetic(matrix, self._dtype)
+        self._scale_dtype = matrix.scales.dtype
+
+        columns, spans = _spans(matrix.groups, len(SHIFTS[matrix.coding.bits]))
+        self._width = len(columns)
+        self._columns = None if columns.equal(torch.arange(self._inputs)) else columns
+        codes = matrix.codes if self._columns is None else F.pad(matrix.codes, (0, 1))[:, columns]
+        bias = torch.zeros(self._outputs) if bias is None else bias.float()
+        parts = (_words(codes, matrix.coding.bits), matrix.zeros, bias[:, None], matrix.scales)
+        self._tensors = (*(_by_tile(part, tile) for part in parts), spans)
+        self._sizes = (len(spans), self._width, matrix.scales.shape[1], self._outputs)
+        self.nbytes = sum(tensor.nbytes for tensor in (*self._tensors, self._columns) if tensor is not None)
+
+    def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        shape = (*x.shape[:-1], self._outputs)
+        if x.shape[-1] != self._inputs:
+            raise ValueError(f"rows of {x.shape[-1]} values, but the layer takes {self._inputs}")
+        if activation is not None and activation not in tiled.FUSED:
+            return finish(self(x), activation, residual)
+        inputs = x.to(self._dtype).contiguous()
+        if self._columns is not None:
+            inputs = F.pad(inputs, (0, 1)).index_select(-1, self._columns)
+        out, rows = inputs.new_empty(shape), x.numel() // self._inputs
+        added = out if residual is None else residual.to(self._dtype).expand(shape).contiguous()
+        rounded = isinstance(self._arithmetic, Quads)
+        inputs, factors = self._round(inputs, rows) if rounded else (inputs, inputs)
+
+        bunches = -(-rows // self._most_together)
+        together = -(-rows // bunches) if 0 < bunches <= 2 else self._most_together
+        last, staged = (self._outputs - 1) % self._tile + 1, bunches > 1 and not rounded
+        tiled.product(self._arithmetic, self._dtype, self._scale_dtype, self._tile, last, together, staged, activation)(
+            threads_for(rows * self._width * self._outputs // 4),
+            *(inputs.data_ptr(), factors.data_ptr(), out.data_ptr(), added.data_ptr(), residual is not None, rows),
+            *map(Tensor.data_ptr, self._tensors),
+            *self._sizes,
+        )
+        return out.to(x.dtype)
+
+    def _round(self, x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        levels = torch.empty_like(x, dtype=torch.int8)
+        factors = x.new_empty((rows, self._sizes[0], 2), dtype=torch.float32)
+        pointers = (x.data_ptr(), levels.data_ptr(), factors.data_ptr())
+        tiled.round_rows(self._dtype, self._width)(threads_for(rows * self._width), *pointers, rows)
+        return levels, factors
+
+
+@cache
+def has_vnni() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni" if target().lanes == 16 else "avx_vnni"))
+
+
+def _arithmetic(matrix: QuantizedMatrix, dtype: torch.dtype) -> Floats:
+    machine, by_row = target(), matrix.scales.shape[1] == 1
+    if matrix.round_inputs and matrix.coding == INT8 and by_row and matrix.symmetric and has_vnni():
+        return Quads(matrix.coding, machine.lanes)
+    return (Pairs if machine.pairs and dtype == torch.bfloat16 else Floats)(matrix.coding, machine.lanes)
+
+
+def _spans(groups: Tensor, per_word: int) -> tuple[Tensor, Tensor]:
+    """The columns by group, and each span's first word, number of words and group.
+
+    A group is filled up to whole words with a column beyond the last, whose input is 0.
+    """
+    columns: list[Tensor] = []
+    spans, first = [], 0
+    for group, members in enumerate(groups.argsort(stable=True).split(groups.bincount().tolist())):
+        for piece in members.split(tiled.SPAN):
+            columns.append(F.pad(piece, (0, -len(piece) % per_word), value=len(groups)))
+            spans.append((first, len(columns[-1]) // per_word, group))
+            first += spans[-1][1]
+    return torch.cat(columns), torch.tensor(spans)
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:  # int32 [out, words]
+    if bits == 4:
+        by_place = [codes[:, SHIFTS[4].index(shift) :: 8] for shift in range(0, 32, 4)]
+        codes = torch.stack([low | high << 4 for low, high in zip(by_place[::2], by_place[1::2], strict=True)], dim=2)
+    return codes.flatten().view(torch.int32).view(len(codes), -1)
+
+
+def _by_tile(values: Tensor, tile: int) -> Tensor:  # [out, columns] -> [tiles, columns, tile]
+    return F.pad(values, (0, 0, 0, -len(values) % tile)).unflatten(0, (-1, tile)).transpose(1, 2).contiguous()

@@ -1,0 +1,1 @@
+"""Quantized checkpoints, and int8 on loading."""
