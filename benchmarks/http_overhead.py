@@ -30,7 +30,7 @@ async def over_http(url: str, bodies: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--requests", type=int, default=16, help="All are sent at once, each with its own image.")
+    parser.add_argument("--requests", type=int, default=8, help="All are sent at once, each with its own image.")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -40,8 +40,8 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     sampling = {"temperature": 0, "ignore_eos": True, "max_tokens": arguments.max_tokens}
-    llm = LLM(arguments.model, max_model_len=4096, mm_processor_kwargs=json.loads(arguments.mm_processor_kwargs))
-    flags = [arguments.model, "--max-model-len=4096", f"--mm-processor-kwargs={arguments.mm_processor_kwargs}"]
+    llm = LLM(arguments.model, max_model_len=2048, mm_processor_kwargs=json.loads(arguments.mm_processor_kwargs))
+    flags = [arguments.model, "--max-model-len=2048", f"--mm-processor-kwargs={arguments.mm_processor_kwargs}"]
     seeds = iter(range(10**9))
 
     def tokens_per_second(way: str, url: str, count: int) -> float:
