@@ -115,6 +115,12 @@ def _decoder(config: Mapping[str, Any]) -> DecoderConfig:
     if architecture == "Phi3ForCausalLM" and config.get("rope_scaling"):
         # transformers reads Phi-3's "yarn" as LongRoPE, but the authors' code scales it otherwise.
         _require("llm_config.rope_scaling.type", config["rope_scaling"].get("type", "longrope"), "su", "longrope")
+        short = config.get("original_max_position_embeddings", 4096)
+        settings["rope_scaling"] = config["rope_scaling"] | {  # transformers 5.17 does not infer these from "su"
+            "rope_type": "longrope",
+            "original_max_position_embeddings": short,
+            "factor": config["max_position_embeddings"] / short,
+        }
     return DecoderConfig.from_hf(AutoConfig.for_model(**settings))
 
 
