@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -84,7 +84,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     questions = [KINDS[index % len(KINDS)](random.Random(index)) for index in range(arguments.questions)]
-    one_tile = {"model": DEFAULT_MODEL, "mm_processor_kwargs": {"do_image_splitting": False}}
+    one_tile: dict[str, Any] = {"model": DEFAULT_MODEL, "mm_processor_kwargs": {"do_image_splitting": False}}
     llm = LLM(**one_tile | given(arguments, EngineArgs))
     chats = [
         [{"role": "user", "content": [{"type": "image_pil", "image_pil": q.image}, {"type": "text", "text": q.text}]}]

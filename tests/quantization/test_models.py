@@ -1,9 +1,8 @@
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
-from tiny import assert_same, greedy, mixed, run
 
+import tiny
 from tilewise import testing
 from tilewise.contract import Checkpoint, CheckpointError
 from tilewise.engine_args import EngineArgs
@@ -11,6 +10,7 @@ from tilewise.layers.sharding import Rank
 from tilewise.plugins import registry
 from tilewise.runner.quantization.linear import QuantizedLinear
 from tilewise.runner.weights import Model, load_checkpoint
+from tiny import assert_same, greedy, mixed, run
 
 from .library_layers import SCHEMES, quantize, write
 

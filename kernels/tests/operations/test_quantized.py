@@ -81,6 +81,13 @@ def test_narrower_registers_give_the_same_product(coding, machine, monkeypatch):
     assert error(prepare(matrix, None, torch.bfloat16, CPU), matrix, 9, torch.bfloat16) < BOUNDS[torch.bfloat16]
 
 
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx_vnni"), reason="needs AVX-VNNI")
+def test_narrower_registers_multiply_rounded_inputs_too(monkeypatch):
+    monkeypatch.setattr(cpu, "target", lambda: Target(8, 16, False))
+    matrix = QuantizedMatrix.round(torch.randn(70, 331))
+    assert 1e-4 < error(prepare(matrix, None, torch.float32, CPU), matrix, 9, torch.float32) < ROUNDED
+
+
 def test_a_rounded_weight_is_within_half_a_step_and_a_row_of_zeros_stays():
     weight = torch.randn(9, 50) * torch.arange(9)[:, None]
     steps = weight.abs().amax(1, keepdim=True) / 127
@@ -93,6 +100,13 @@ def test_rounded_inputs_cost_under_a_percent(dtype):
     product = prepare(matrix, bias, dtype, CPU)
     for rows in (1, 200):
         assert error(product, matrix, rows, dtype, bias, residual=True) < ROUNDED
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_row_has_the_same_result_in_any_batch(rounded):
+    matrix = QuantizedMatrix.round(torch.randn(70, 331)) if rounded else random_matrix(INT4)
+    product, x = prepare(matrix, None, torch.bfloat16, CPU), torch.randn(200, 331).bfloat16()
+    assert torch.cat([product(rows) for rows in x.split([1, 13, 186])]).equal(product(x))
 
 
 def test_an_outlier_or_a_nan_harms_no_other_row_and_an_outlier_no_distant_input():

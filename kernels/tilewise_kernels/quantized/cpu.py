@@ -4,13 +4,13 @@ torch's int4 and int8 products are made for one row and take no table of levels,
 product takes one scale for all of the inputs.
 """
 
-from functools import cache
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewise_kernels.llvm.compiler import DTYPES, target, threads_for
+from tilewise_kernels.llvm.compiler import DTYPES, Kernel, target, threads_for
 from tilewise_kernels.quantized import tiled
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs, Quads
 from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish
@@ -24,7 +24,8 @@ class TiledProduct:
         self._tile = tile = machine.lanes * machine.registers // 8
         self._most_together = 6 if machine.lanes == 16 else 4
         self._arithmetic = _arithmetic(matrix, self._dtype)
-        self._scale_dtype = matrix.scales.dtype
+        self._scale_dtype, self._rounds = matrix.scales.dtype, isinstance(self._arithmetic, Quads)
+        self._kernels: dict[tuple[int, str | None], Kernel] = {}
 
         columns, spans = _spans(matrix.groups, len(SHIFTS[matrix.coding.bits]))
         self._width = len(columns)
@@ -37,29 +38,35 @@ class TiledProduct:
         self.nbytes = sum(tensor.nbytes for tensor in (*self._tensors, self._columns) if tensor is not None)
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        shape = (*x.shape[:-1], self._outputs)
-        if x.shape[-1] != self._inputs:
-            raise ValueError(f"rows of {x.shape[-1]} values, but the layer takes {self._inputs}")
+        *leading, width = x.shape
+        if width != self._inputs:
+            raise ValueError(f"rows of {width} values, but the layer takes {self._inputs}")
+        if x.dtype != self._dtype:
+            return finish(self(x.to(self._dtype), activation).to(x.dtype), None, residual)
         if activation is not None and activation not in tiled.FUSED:
             return finish(self(x), activation, residual)
-        inputs = x.to(self._dtype).contiguous()
-        if self._columns is not None:
-            inputs = F.pad(inputs, (0, 1)).index_select(-1, self._columns)
-        out, rows = inputs.new_empty(shape), x.numel() // self._inputs
-        added = out if residual is None else residual.to(self._dtype).expand(shape).contiguous()
-        rounded = isinstance(self._arithmetic, Quads)
-        inputs, factors = self._round(inputs, rows) if rounded else (inputs, inputs)
-
-        bunches = -(-rows // self._most_together)
-        together = -(-rows // bunches) if 0 < bunches <= 2 else self._most_together
-        last, staged = (self._outputs - 1) % self._tile + 1, bunches > 1 and not rounded
-        tiled.product(self._arithmetic, self._dtype, self._scale_dtype, self._tile, last, together, staged, activation)(
+        out, rows = x.new_empty((*leading, self._outputs)), math.prod(leading)
+        if residual is not None and (residual.shape != out.shape or residual.dtype != out.dtype):
+            return self(x, activation) + residual
+        added = out if residual is None else residual.contiguous()
+        x = x.contiguous() if self._columns is None else F.pad(x, (0, 1)).index_select(-1, self._columns).contiguous()
+        x, factors = self._round(x, rows) if self._rounds else (x, x)
+        self._kernel(min(rows, 2 * self._most_together), activation)(
             threads_for(rows * self._width * self._outputs // 4),
-            *(inputs.data_ptr(), factors.data_ptr(), out.data_ptr(), added.data_ptr(), residual is not None, rows),
+            *(x.data_ptr(), factors.data_ptr(), out.data_ptr(), added.data_ptr(), residual is not None, rows),
             *map(Tensor.data_ptr, self._tensors),
             *self._sizes,
         )
-        return out.to(x.dtype)
+        return out
+
+    def _kernel(self, rows: int, activation: str | None) -> Kernel:
+        """Rows that do not all fit in the registers go in two equal bunches, or in full ones."""
+        if (rows, activation) not in self._kernels:
+            many = rows > self._most_together
+            together, last = (rows + 1) // 2 if many else max(rows, 1), (self._outputs - 1) % self._tile + 1
+            sizes = (self._dtype, self._scale_dtype, self._tile, last, together, many and not self._rounds)
+            self._kernels[rows, activation] = tiled.product(self._arithmetic, *sizes, activation)
+        return self._kernels[rows, activation]
 
     def _round(self, x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         levels = torch.empty_like(x, dtype=torch.int8)
@@ -69,14 +76,13 @@ class TiledProduct:
         return levels, factors
 
 
-@cache
-def has_vnni() -> bool:
+def _has_vnni() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_vnni" if target().lanes == 16 else "avx_vnni"))
 
 
 def _arithmetic(matrix: QuantizedMatrix, dtype: torch.dtype) -> Floats:
     machine, by_row = target(), matrix.scales.shape[1] == 1
-    if matrix.round_inputs and matrix.coding == INT8 and by_row and matrix.symmetric and has_vnni():
+    if matrix.round_inputs and matrix.coding == INT8 and by_row and matrix.symmetric and _has_vnni():
         return Quads(matrix.coding, machine.lanes)
     return (Pairs if machine.pairs and dtype == torch.bfloat16 else Floats)(matrix.coding, machine.lanes)
 

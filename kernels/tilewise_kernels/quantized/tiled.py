@@ -51,7 +51,7 @@ def product(
         own, top = item % tiles, item // tiles * BLOCK
         height = (rows - top).at_most(BLOCK)
         for row in code.range(height + together - 1):
-            (totals + row * tile).store((bias + own * tile).load(tile))
+            (totals + row * tile).store(code.constant(0, lanes=tile))
 
         for span in code.range(span_count):
             first, length, group = ((spans + (span * 3 + at)).load() for at in range(3))
@@ -90,13 +90,20 @@ def product(
                 own_scales = [_scales(scales + at_group + at, scale_dtype, lanes) for at in registers]
                 for offset, (own_sums, factor) in enumerate(zip(sums, own_factors, strict=True)):
                     for at, variable, scale in zip(registers, own_sums, own_scales, strict=True):
-                        value = variable.get().cast("sitofp", "float") * factor.load() if rounded else variable.get()
+                        term = (
+                            variable.get().cast("sitofp", "float") * factor.load()
+                            if rounded
+                            else variable.get() * scale
+                        )
                         total = totals + (bunch + offset) * tile + at
-                        total.store(total.load(lanes) + value * scale)
+                        total.store(total.load(lanes) + term)
 
         for row in code.range(height):
             place = (top + row) * outputs + own * tile
-            y = _activate((totals + row * tile).load(tile), activation, dtype)
+            y = (totals + row * tile).load(tile)
+            if rounded:  # its weights have one scale for all spans
+                y = y * _scales(scales + own * tile, scale_dtype, tile)
+            y = _activate(y + (bias + own * tile).load(tile), activation, dtype)
             for count, applies in [(tile, own < tiles - 1), (last, own.equals(tiles - 1))]:
                 with code.when(applies):
                     result = Variable(y.pick(range(count)))
@@ -113,12 +120,14 @@ def round_rows(code: Code, dtype: torch.dtype, width: int) -> None:
 
     def round_span(row: Value, span: Value, length: int) -> None:
         values = (x + (row * width + span * SPAN)).load(length)
-        scale = values.apply("fabs").max().at_least(1e-30) / 127
-        levels = (values * (code.constant(1) / scale)).apply("roundeven")
+        # As integers, magnitudes compare faster, and a NaN is the largest, so it reaches the result.
+        magnitudes, like = values.cast("bitcast", "i32") & 0x7FFFFFFF, code.constant(0, "i32")
+        peak = code.call(like, f"llvm.vector.reduce.umax.v{length}i32", magnitudes).cast("bitcast", "float")
+        levels = (values * (code.constant(127) / peak.at_least(1e-30))).apply("roundeven")
         (out + (row * width + span * SPAN)).store(levels.cast("fptosi", "i32").cast("trunc", "i8"))
-        own, total = factors + (row * (whole + bool(rest)) + span) * 2, levels.sum()
-        own.store(scale + total * 0)  # a NaN in the row must reach the result
-        (own + 1).view(torch.int32).store((total * -128).cast("fptosi", "i32"))
+        own = factors + (row * (whole + bool(rest)) + span) * 2
+        own.store(peak * (1 / 127))
+        (own + 1).view(torch.int32).store((levels.sum() * -128).cast("fptosi", "i32"))
 
     for top in code.shared_range((rows + 15) // 16):
         for row in code.range((rows - top * 16).at_most(16)):
