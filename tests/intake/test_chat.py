@@ -102,3 +102,13 @@ def test_a_template_file_as_windows_saves_it_equals_its_text(start, tmp_path):
 def test_a_bad_conversation_is_refused_with_its_cause(llm, messages, options, cause):
     with pytest.raises(InputError, match=cause):
         llm.chat(messages, **options)
+
+
+def test_a_placeholder_that_merges_with_its_neighbours_is_found_among_token_ids(start, monkeypatch):
+    monkeypatch.setattr("tilewise_smolvlm.processor.SmolVLMProcessor.placeholder", "at<image>")
+    llm, data = start(), {"multi_modal_data": {"image": PICTURE}}
+    ids = llm.get_tokenizer().encode("Look at<image>")
+    by_ids, by_text = (
+        llm.intake.request(data | p, None) for p in ({"prompt_token_ids": ids}, {"prompt": "Look at<image>"})
+    )
+    assert by_ids.tokens == by_text.tokens

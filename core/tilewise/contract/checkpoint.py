@@ -47,8 +47,9 @@ class Checkpoint:
         """The config with transformers' defaults filled in, for an architecture that transformers has."""
         return self._load(transformers.AutoConfig, self.folder, "config")
 
-    def load_tokenizer(self) -> Any:
-        return self._load(transformers.AutoTokenizer, self.tokenizer_folder, "tokenizer")
+    def load_tokenizer(self, kind: Any = None) -> Any:
+        """`kind` is the transformers class to use where the checkpoint names one of its own."""
+        return self._load(kind or transformers.AutoTokenizer, self.tokenizer_folder, "tokenizer")
 
     def load_image_processor(self) -> Any:
         return self._load(transformers.AutoImageProcessor, self.folder, "image processor", backend="pil")

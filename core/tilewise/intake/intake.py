@@ -102,7 +102,10 @@ class Intake:
         if ids is not None:
             ids = checked_ids(ids, self._vocabulary, "prompt_token_ids")
             self._check_length(len(ids), 0)
-            return mark_images(ids, self.tokenizer.placeholder_ids, [image.plan.tokens for image in images])
+            marked = mark_images(ids, self.tokenizer.placeholder_ids, [image.plan.tokens for image in images])
+            if marked.count(PLACEHOLDER) >= len(images) or len(self.tokenizer.placeholder_ids) == 1:
+                return marked
+            text = self.tokenizer.decode(ids)  # a placeholder of several tokens may have merged with its neighbours
         if len(text) > _CHARACTERS_PER_TOKEN * self.context:
             raise InputError(f"a prompt of {len(text)} characters cannot fit in max_model_len, {self.context} tokens")
         return self.tokenizer.encode(text)

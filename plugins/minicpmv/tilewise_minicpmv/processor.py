@@ -131,10 +131,7 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
             raise CheckpointError(f"its image settings are not supported: {'; '.join(faults)}") from None
 
     def _load_tokenizer(self) -> Any:
-        try:
-            tokenizer = self.config.version.tokenizer.from_pretrained(self.checkpoint.tokenizer_folder)
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"the tokenizer of {self.checkpoint.name} does not load: {error}") from error
+        tokenizer = self.checkpoint.load_tokenizer(self.config.version.tokenizer)
         # Users write these tags and the model answers with them. As special tokens they would be lost both ways.
         added = tokenizer.get_added_vocab()
         plain = [AddedToken(tag, normalized=False, special=False) for tag in _GROUNDING if tag in added]
