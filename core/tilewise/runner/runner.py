@@ -151,4 +151,4 @@ class Runner:
 
 
 def _key(adapter: Adapter | None) -> bytes | None:
-    return adapter and adapter.key
+    return adapter.key if adapter else None

@@ -204,9 +204,11 @@ def _settings(
     main = max(16, 1 << head_dim.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(head_dim - main)) if head_dim > main else 0
     queries = max(16, triton.next_power_of_2(group)) if split else work.queries_per_item(dtype, head_dim)
-    # Three stages of keys and values fit the shared memory of an A100 or an H100, but not that of smaller cards.
-    roomy = device.type != "cuda" or torch.cuda.get_device_properties(device).shared_memory_per_block_optin > 2**17
+    # Three tiles of keys and values fit the shared memory of an A100 or an H100, but not that of smaller cards.
+    roomy = device.type != "cuda" or torch.cuda.get_device_capability(device) in ((8, 0), (9, 0), (10, 0))
     narrow = dtype.itemsize == 2 and head_dim <= 128
+    # Behind a block table it takes five stages to keep three tiles in flight. Decoding has other programs to wait with.
+    stages = 5 if block_size and not split else 3
     return {
         "GROUP": group,
         "HEAD_DIM": head_dim,
@@ -217,5 +219,5 @@ def _settings(
         "KEYS": work.KEYS if narrow else work.KEYS // 2,
         "SPLIT": split,
         "num_warps": 8 if queries >= 128 else 4,
-        "num_stages": 3 if roomy and narrow else 2,
+        "num_stages": stages if roomy and narrow else 2,
     }
