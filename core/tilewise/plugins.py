@@ -30,6 +30,7 @@ _INSTALL_HINTS = {
     **dict.fromkeys(["internvl", "internvl_chat"], "internvl"),
     **dict.fromkeys(["minicpmv"], "minicpmv"),
     **dict.fromkeys(["pixtral", "mistral3"], "pixtral"),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl"], "qwenvl"),
 }
 
 
@@ -88,7 +89,7 @@ class Registry:
         # pluggy's own loader lets one broken plugin stop the host.
         distribution = f"{entry.dist.name} {entry.dist.version}" if entry.dist else ""
         try:
-            self.manager.register(entry.load(), entry.name)
+            self.manager.register(_compatible(entry.load()), entry.name)
         except Exception as error:
             if not isinstance(error, ValueError) or not self.manager.has_plugin(entry.name):
                 self.manager.set_blocked(entry.name)  # pluggy keeps a plugin that failed its validation
@@ -122,6 +123,17 @@ def registry() -> Registry:
 def register_plugin(hook: Callable[[Checkpoint], ModelSpec | None], name: str = "in-process") -> None:
     """Adds a plugin without installing it. It replaces one of the same name, so a notebook's cell can run again."""
     registry().adopt({name: hook if hasattr(hook, f"{hooks.PROJECT}_impl") else hooks.hookimpl(hook)})
+
+
+def _compatible(module: object) -> object:
+    written_for, own = getattr(module, "TILEWISE_CONTRACT", 1), hooks.CONTRACT_VERSION  # silence means the first
+    if written_for != own:
+        older = "Tilewise" if isinstance(written_for, int) and written_for > own else "the plugin"
+        raise ImportError(
+            f"it is written for version {written_for!r} of the contract, but this Tilewise has version {own}; "
+            f"upgrade {older}"
+        )
+    return module
 
 
 def _install_command(plugin: str) -> str:

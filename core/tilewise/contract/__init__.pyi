@@ -3,6 +3,7 @@ from .errors import CheckpointError as CheckpointError
 from .errors import InputError as InputError
 from .geometry import Grid as Grid
 from .geometry import Size as Size
+from .hooks import CONTRACT_VERSION as CONTRACT_VERSION
 from .hooks import hookimpl as hookimpl
 from .jagged import Jagged as Jagged
 from .jagged import Tiles as Tiles

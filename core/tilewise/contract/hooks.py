@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 PROJECT = "tilewise"
 
+CONTRACT_VERSION = 1
+"""It rises with a change that would break plugins. A plugin states its own as `TILEWISE_CONTRACT`, beside its hook."""
+
 hookimpl = pluggy.HookimplMarker(PROJECT)
 hookspec = pluggy.HookspecMarker(PROJECT)
 

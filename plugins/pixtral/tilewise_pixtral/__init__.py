@@ -2,6 +2,8 @@
 
 from tilewise import contract
 
+TILEWISE_CONTRACT = 1
+
 
 @contract.hookimpl
 def tilewise_model(checkpoint: "contract.Checkpoint") -> "contract.ModelSpec | None":
