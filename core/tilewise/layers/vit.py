@@ -1,10 +1,13 @@
 """The one vision transformer. Tiles of any shapes are packed end to end, and attention stays within each."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import tilewise_kernels as kernels
 from tilewise.contract.geometry import Grid
@@ -34,6 +37,13 @@ class ViTConfig:
     qk_norm: bool = False  # across all heads
     layer_scale: bool = False
     gated_mlp: bool = False
+    stretch_positions: bool = False  # the square table is stretched over each tile bilinearly, corner to corner
+    window: int = 0  # attention stays within squares of this many patches a side, counted from a tile's top left
+    global_layers: tuple[int, ...] = ()  # the indices of the layers that see the whole tile all the same
+
+    def __post_init__(self) -> None:
+        if self.class_token and (self.window or self.stretch_positions):
+            raise ValueError("a class token has no place on the grid that window and stretch_positions need")
 
     @staticmethod
     def from_hf(config: Any) -> "ViTConfig":
@@ -58,6 +68,7 @@ class ViT(nn.Module):
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
+        self.config = config
         self.embeddings = _Embeddings(config)
         self.pre_layernorm = config.make_norm() if config.pre_norm else nn.Identity()
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
@@ -74,11 +85,27 @@ class ViT(nn.Module):
         positions: Tensor | None = None,  # [patches] rows of the position table; by default each tile takes it whole
         angles: Tensor | None = None,  # float32 [patches, head_dim / 2], for rotary positions
     ) -> Jagged:
-        states = self.embed(tiles, positions)
-        rotation = None if angles is None else kernels.rotation(angles.to(tiles.values.device), tiles.values.dtype)
-        for layer in self.layers:
-            states = layer(states, rotation)
+        """`positions` and `angles` are host tensors."""
+        [states] = self.states_after([len(self.layers)], tiles, positions, angles)
         return states.with_values(self.post_layernorm(states.values))
+
+    def states_after(
+        self, depths: Sequence[int], tiles: Tiles, positions: Tensor | None = None, angles: Tensor | None = None
+    ) -> list[Jagged]:
+        """The states after each of these numbers of layers, without the last norm."""
+        x = (embedded := self.embed(tiles, positions)).values
+        segments, restore = embedded, None
+        if self.config.window:  # patches are put in the windows' order once, which the global layers do not mind
+            windows = _windows(tiles.grids, self.config.window)
+            x, restore = x[kernels.upload(windows.values, x.device)], kernels.upload(windows.values.argsort(), x.device)
+            segments, angles = windows, None if angles is None else angles[windows.values]
+        rotation = None if angles is None else kernels.rotation(kernels.upload(angles, x.device), x.dtype)
+        kept = {0: embedded} if 0 in depths else {}
+        for index, layer in enumerate(self.layers[: max(depths)]):
+            x = layer((embedded if index in self.config.global_layers else segments).with_values(x), rotation).values
+            if index + 1 in depths:
+                kept[index + 1] = embedded.with_values(x if restore is None else x[restore])
+        return [kept[depth] for depth in depths]
 
 
 def bucketed_positions(grid: Grid, side: int) -> Tensor:  # [patches]
@@ -86,6 +113,23 @@ def bucketed_positions(grid: Grid, side: int) -> Tensor:  # [patches]
     boundaries = torch.arange(1 / side, 1.0, 1 / side)
     rows, columns = (torch.bucketize(torch.arange(n) * (1 / torch.tensor(n)), boundaries, right=True) for n in grid)
     return (rows[:, None] * side + columns).flatten()
+
+
+def _windows(grids: Sequence[Grid], side: int) -> Jagged:
+    """The indices of each window's patches. A tile's windows of one size are neighbours, to be attended to at once."""
+    windows: list[Tensor] = []
+    start = 0
+    for grid in grids:
+        bands = torch.arange(start, start + grid.area).view(grid).split(side)
+        windows += sorted((window.flatten() for band in bands for window in band.split(side, dim=1)), key=Tensor.numel)
+        start += grid.area
+    return Jagged.of(windows)
+
+
+def _stretched(table: Tensor, grid: Grid) -> Tensor:  # [side * side, width] -> [patches, width]
+    square = table.float().unflatten(0, (1, math.isqrt(len(table)), -1)).permute(0, 3, 1, 2)
+    stretched = F.interpolate(square, grid, mode="bilinear", align_corners=True)
+    return stretched.permute(0, 2, 3, 1).flatten(0, 2).to(table.dtype)
 
 
 class _Embeddings(nn.Module):
@@ -96,6 +140,7 @@ class _Embeddings(nn.Module):
         self.class_embedding = nn.Parameter(torch.empty(config.width)) if config.class_token else None
         table = torch.empty(config.positions + config.class_token, config.width)
         self.position_embedding = nn.Embedding.from_pretrained(table) if config.positions else None
+        self.stretch = config.stretch_positions
 
     def forward(self, tiles: Tiles, positions: Tensor | None) -> Jagged:
         states = tiles.with_values(self.patch_embedding(tiles.values))
@@ -104,7 +149,12 @@ class _Embeddings(nn.Module):
         if self.position_embedding is None:
             return states
         table = self.position_embedding.weight
-        added = table.repeat(len(tiles), 1) if positions is None else table[positions]
+        if positions is not None:
+            added = table[kernels.upload(positions, table.device)]
+        elif self.stretch:
+            added = torch.cat([_stretched(table, grid) for grid in tiles.grids])
+        else:
+            added = table.repeat(len(tiles), 1)
         return states.with_values(states.values + added)
 
 
