@@ -7,11 +7,11 @@ from tilewise.contract.errors import InputError
 from tilewise.intake.images import ImageSource
 from tilewise.intake.planning import PlannedImage
 from tilewise.intake.prompts import checked_ids
+from tilewise.intake.tile_boxes import tile_boxes
 from tilewise.server.admission import Ticket
 from tilewise.server.media import Media
 from tilewise.server.protocol import DetokenizeBody, TokenizeBody
 from tilewise.server.replies import Json
-from tilewise.server.tile_boxes import tile_boxes
 from tilewise.server.translate import Translator
 
 _MAX_CHARACTERS = 2_000_000
