@@ -27,7 +27,7 @@ def shrink(
 ) -> dict[str, Any]:
     """A copy with the same image geometry, and the tokenizer's size and start, end and padding ids.
 
-    The ids of a family's own tokens, such as `image_token_id`, are the caller's to set.
+    The ids of a family's own tokens, such as `image_token_id`, are the caller's to set, and so are lists of layers.
     """
     small = deepcopy(dict(config))
     decoder = next((small[name] for name in _DECODERS if name in small), small)
@@ -35,6 +35,8 @@ def shrink(
     for tower in (small[name] for name in _TOWERS if name in small):
         _resize(tower, vision_width, vision_layers, heads=2)
         _replace(tower, head_dim=vision_width // 2, out_hidden_size=width)
+        if "embed_dim" in tower:  # beside it, this is the width of the rows
+            _replace(tower, hidden_size=width)
 
     ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     vocabulary = len(tokenizer) + 8  # published models have more ids than their tokenizers, too

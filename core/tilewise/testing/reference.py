@@ -68,15 +68,25 @@ class TransformersReference:
 
     def processor_kwargs(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Override this where transformers has other names for the plugin's options."""
-        return dict(options)
+        settings = dict(options)
+        # Versions of transformers ignore one of these alone, or warn that they will. All of them take `size`.
+        old_names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+        if edges := {edge: settings.pop(name) for name, edge in old_names.items() if name in settings}:
+            settings["size"] = dict(self.processor.image_processor.size) | settings.get("size", {}) | edges
+        return settings
 
     def split_pixels(self, inputs: Mapping[str, Any]) -> list[Tensor]:
-        """The normalised tiles, `[3, height, width]` each. Override this where they are flattened into patches."""
+        """The normalised tiles, `[3, height, width]` each."""
+        if "image_grid_thw" in inputs:
+            return list(_unflattened(inputs["pixel_values"], inputs["image_grid_thw"], self.processor.image_processor))
         return list(_unpadded(inputs["pixel_values"]))
 
     @property
     def placeholder(self) -> str:
-        return str(self.processor.image_token)
+        """Where the config names tokens to put around an image, the processor leaves that to the prompt."""
+        ids = [self.checkpoint.config.get(f"vision_{end}_token_id") for end in ("start", "end")]
+        start, end = ("", "") if None in ids else self.processor.tokenizer.convert_ids_to_tokens(ids)
+        return f"{start}{self.processor.image_token}{end}"
 
     @cached_property
     def processor(self) -> Any:
@@ -162,6 +172,14 @@ def _unpadded(pixels: Any) -> Iterator[Tensor]:
     elif (filled := pixels.any(0)).any():
         height, width = (int(filled.any(axis).nonzero().max()) + 1 for axis in (1, 0))
         yield pixels[:, :height, :width]
+
+
+def _unflattened(patches: Tensor, grids: Tensor, settings: Any) -> Iterator[Tensor]:
+    """Patches come one merged square after another, and each repeats its pixels for every frame."""
+    merge, side = settings.merge_size, settings.patch_size
+    for own, (_, rows, columns) in zip(patches.split(grids.prod(1).tolist()), grids.tolist(), strict=True):
+        frame = own.view(rows // merge, columns // merge, merge, merge, 3, -1, side, side).select(5, 0)
+        yield frame.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * side, columns * side)
 
 
 def _processor_name(checkpoint: Checkpoint) -> str:
