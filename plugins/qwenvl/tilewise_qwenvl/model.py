@@ -1,0 +1,73 @@
+"""A ViT with 2-D rotary positions reads the whole image, and a merger makes a row of each 2 by 2 patches.
+
+Qwen2.5-VL attends within windows in most layers. Qwen3-VL also merges the states of a few earlier layers, which the
+decoder adds after its own first layers ("DeepStack").
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from tilewise.contract import Checkpoint, Grid, Jagged, ModelSpec, Tiles, VisionModel
+from tilewise.layers import MLP, ViT, merge_patches
+from tilewise_qwenvl.config import QwenVLConfig, read_config
+from tilewise_qwenvl.processor import QwenVLPlan, QwenVLProcessor
+from tilewise_qwenvl.weights import weight_map
+
+_SYSTEM = "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class Merger(nn.Module):
+    def __init__(self, config: QwenVLConfig, *, norm_squares: bool = False) -> None:
+        """The norm is over each patch, or over each square of them."""
+        super().__init__()
+        square = config.tower.width * config.merge**2
+        self.side, self.norm_width = config.merge, square if norm_squares else config.tower.width
+        self.norm = replace(config.tower, width=self.norm_width).make_norm()
+        self.mlp = MLP(square, square, config.decoder.width, "gelu")
+
+    def forward(self, states: Jagged, grids: tuple[Grid, ...]) -> Tensor:  # [rows, decoder width]
+        squares = torch.cat([merge_patches(tile, grid, self.side) for tile, grid in zip(states, grids, strict=True)])
+        return self.mlp(self.norm(squares.view(-1, self.norm_width)).view_as(squares))
+
+
+class QwenVLVision(VisionModel[QwenVLPlan]):
+    def __init__(self, config: QwenVLConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.tower = ViT(config.tower)
+        self.merger = Merger(config)
+        self.deepstack = nn.ModuleList(Merger(config, norm_squares=True) for _ in config.deepstack)
+
+    def encode(self, tiles: Tiles) -> Jagged:
+        config, angles = self.config, torch.cat([self._angles(grid) for grid in tiles.grids])
+        states = self.tower.states_after([config.tower.layers, *config.deepstack], tiles, angles=angles)
+        blocks = [merger(own, tiles.grids) for merger, own in zip([self.merger, *self.deepstack], states, strict=True)]
+        return Jagged.from_lengths(torch.cat(blocks, dim=1), [grid.area // config.merge**2 for grid in tiles.grids])
+
+    def _angles(self, grid: Grid) -> Tensor:  # [patches, head_dim / 2]
+        """The same frequencies turn with a patch's row, and then with its column."""
+        half = self.config.tower.width // self.config.tower.heads // 2
+        frequencies = 1.0 / self.config.rope_theta ** (torch.arange(0, half, 2) / half)
+        return (torch.cartesian_prod(*map(torch.arange, grid))[..., None] * frequencies).flatten(1)
+
+
+def model_spec(checkpoint: Checkpoint) -> ModelSpec:
+    config = read_config(checkpoint)
+    processor = QwenVLProcessor(checkpoint, config)
+    has_template = checkpoint.chat_template() or processor.hf.tokenizer.chat_template
+    return ModelSpec(
+        processor=processor,
+        vision=partial(QwenVLVision, config),
+        decoder=config.decoder,
+        weights=partial(weight_map, config),
+        chat_template=None if has_template else (_SYSTEM if config.generation < 3 else "") + _CHATML,
+        stop_tokens=["<|im_end|>", "<|endoftext|>"],
+    )

@@ -1,0 +1,34 @@
+"""The weights' names, as Qwen2-VL and Qwen2.5-VL were published and as transformers 5 and Qwen3-VL have them."""
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from tilewise.contract import WeightMap
+from tilewise_qwenvl.config import QwenVLConfig
+
+_TOWER = {
+    r"tower\.embeddings\.patch_embedding": "patch_embed.proj",
+    r"tower\.embeddings\.position_embedding": "pos_embed",
+    r"tower\.layers\.(\d+)\.self_attn\.qkv_proj": r"blocks.\1.attn.qkv",
+    r"tower\.layers\.(\d+)\.self_attn\.out_proj": r"blocks.\1.attn.proj",
+    r"tower\.layers\.(\d+)\.layer_norm": r"blocks.\1.norm",
+    r"tower\.layers": "blocks",
+}
+_BEFORE_3 = {r"merger\.norm": "merger.ln_q", r"merger\.mlp\.fc1": "merger.mlp.0", r"merger\.mlp\.fc2": "merger.mlp.2"}
+_FROM_3 = {r"(blocks\.\d+\.mlp)\.fc": r"\1.linear_fc", r"mlp\.fc": "linear_fc", "deepstack": "deepstack_merger_list"}
+
+
+def weight_map(config: QwenVLConfig, names: Collection[str]) -> WeightMap:
+    flat = any(name.startswith("visual.") for name in names)
+    parts = {
+        r"^decoder\.lm_head": "lm_head",
+        r"^decoder": "model" if flat else "model.language_model",
+        r"^vision": "visual" if flat else "model.visual",
+    }
+    return WeightMap(_TOWER | (_FROM_3 if config.generation == 3 else _BEFORE_3) | parts, read=_read)
+
+
+def _read(weights: Mapping[str, Tensor], name: str) -> Tensor:
+    """The patch embedding spans frames. A still image fills them all alike, so their weights add up."""
+    return weights[name].float().sum(2) if name.endswith("patch_embed.proj.weight") else weights[name]
