@@ -52,7 +52,10 @@ class Checkpoint:
         return self._load(kind or transformers.AutoTokenizer, self.tokenizer_folder, "tokenizer")
 
     def load_image_processor(self) -> Any:
-        return self._load(transformers.AutoImageProcessor, self.folder, "image processor", backend="pil")
+        # Without torchvision, some versions export only a stand-in under this name at the top level.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self._load(AutoImageProcessor, self.folder, "image processor", backend="pil")
 
     def chat_template(self) -> str | None:
         """The processor's template. The tokenizer may have another, which often knows nothing of images."""

@@ -1,6 +1,7 @@
 """What plugins build from."""
 
 from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, Linear, RMSNorm
+from tilewise.layers.padding import pad_to_square
 from tilewise.layers.pixels import as_tile, cut_tiles, merge_patches
 from tilewise.layers.vit import ViT, ViTConfig, bucketed_positions
 
@@ -16,4 +17,5 @@ __all__ = [
     "bucketed_positions",
     "cut_tiles",
     "merge_patches",
+    "pad_to_square",
 ]

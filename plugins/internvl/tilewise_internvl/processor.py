@@ -19,8 +19,7 @@ from tilewise.contract import (
     Size,
     Slot,
 )
-from tilewise.layers import as_tile, cut_tiles
-from tilewise.layers.padding import pad_to_square
+from tilewise.layers import as_tile, cut_tiles, pad_to_square
 from tilewise_internvl.config import Config
 from tilewise_internvl.tokenizer import load_tokenizer
 

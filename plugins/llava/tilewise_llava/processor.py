@@ -16,8 +16,7 @@ from tilewise.contract import (
     Size,
     Slot,
 )
-from tilewise.layers import as_tile
-from tilewise.layers.padding import pad_to_square
+from tilewise.layers import as_tile, pad_to_square
 from tilewise_llava.crop import center_crop
 
 OptionsT = TypeVar("OptionsT", bound=Options)
