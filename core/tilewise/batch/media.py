@@ -45,8 +45,8 @@ class OwnMedia(Media):
             url = posixpath.join(self._base, quote(url) if _HTTP.match(self._base) else url.removeprefix("./"))
         if _HTTP.match(url):
             return await super()._read(url, ticket)
-        if self._args.allowed_media_domains and not url.startswith(f"{self._base}/"):
-            # ftp://, and chains such as simplecache::http://, would reach any host.
+        if self._args.allowed_media_domains and ("::" in url or not url.startswith(f"{self._base}/")):
+            # ftp://, and fsspec's chains such as zip://a::http://b, would reach any host.
             raise InputError(f"{url[:100]!r}: with --allowed-media-domains, a URL is http, https or beside the input")
         data = await asyncio.wrap_future(self._readers.submit(_read_stored, url, self._args.max_request_bytes))
         ticket.charge(len(data))

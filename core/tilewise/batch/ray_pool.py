@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,15 +15,27 @@ from tilewise.server.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
-_MOST_LOSSES = 3  # of workers that held one row, or of workers in one place that answered nothing
+_MOST_TRIES = 3  # for one row
+_MOST_RESTARTS = 5  # of workers that answered nothing, one after another
 _PLACING_SECONDS = 600  # long enough for an autoscaler to bring a machine
 
 
-@dataclass
+@dataclass(eq=False)
 class _Errand:
     row: Row
     result: asyncio.Future[Json]
-    losses: int = 0
+    tries: int = 0
+
+
+@dataclass
+class _Shift:
+    """The life of one worker."""
+
+    actor: Any
+    held: set[_Errand] = field(default_factory=set)
+    has_answered: bool = False
+    # Last tries go one at a time, so that a row that kills workers does not take its neighbours with it.
+    last_try: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class RayPool:
@@ -75,16 +87,16 @@ class RayPool:
     async def _keep(self) -> str:
         """Keeps one worker running, and returns why it gave up."""
         ray, losses = self._ray, 0
-        while losses < _MOST_LOSSES:
+        while losses < _MOST_RESTARTS:
             actor = ray.remote(_Actor).options(**self._resources, max_concurrency=self._lanes + 1).remote()
-            answered = asyncio.Event()
+            shift = _Shift(actor)
             try:
                 await asyncio.wait_for(actor.placed.remote(), _PLACING_SECONDS)
                 await actor.start.remote(*self._arguments)
                 self._ready.set()
                 async with asyncio.TaskGroup() as group:
                     for _ in range(self._lanes):
-                        group.create_task(self._serve(actor, answered))
+                        group.create_task(self._serve(shift))
             except ray.exceptions.RayTaskError as error:  # it would fail to start anywhere
                 raise EngineDeadError(f"a Ray worker failed to start: {error.cause}") from None
             except TimeoutError:
@@ -95,29 +107,33 @@ class RayPool:
                 cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
                 reason = str(getattr(cause, "cause", None) or cause).partition("\n")[0]
                 logger.warning("a Ray worker is lost, and its rows go to others: %s", reason)
-                losses = 0 if answered.is_set() else losses + 1
+                losses = 0 if shift.has_answered else losses + 1
+                for errand in shift.held:
+                    self._send_again(errand)
             finally:
                 ray.kill(actor)
         return reason
 
-    async def _serve(self, actor: Any, answered: asyncio.Event) -> None:
+    async def _serve(self, shift: _Shift) -> None:
         while True:
             errand = await self._queue.get()
-            try:
-                result = await actor.answer.remote(errand.row)
-            except BaseException:  # also the cancellation that follows another lane's error
-                self._send_again(errand)
-                raise
-            answered.set()
+            shift.held.add(errand)
+            if is_last := errand.tries == _MOST_TRIES - 1:
+                await shift.last_try.acquire()
+            errand.tries += 1
+            result = await shift.actor.answer.remote(errand.row)
+            if is_last:  # after a loss it stays locked, so that no other is sent to the dead worker
+                shift.last_try.release()
+            shift.held.remove(errand)
+            shift.has_answered = True
             if not errand.result.done():
                 errand.result.set_result(result)
 
     def _send_again(self, errand: _Errand) -> None:
-        errand.losses += 1
-        if errand.losses < _MOST_LOSSES:
+        if errand.tries < _MOST_TRIES:
             self._queue.put_nowait(errand)
         elif not errand.result.done():
-            message = f"{errand.losses} workers were lost while they held this row; try it again with --retry-failed"
+            message = f"{errand.tries} workers were lost while they held this row; try it again with --retry-failed"
             errand.result.set_result(errand.row.failure(ApiError(503, message, code="worker_lost")))
 
 

@@ -52,6 +52,8 @@ def cpu_share(sizes: Sequence[int], processes: int) -> int:
 
 def launch(device: torch.device, ranks: Sequence[Serve]) -> list[Worker]:
     """GPU ranks fill this node first, where the links are fastest. CPU ranks go to the other nodes first."""
+    import torch
+
     ray, count = join(), len(ranks) + 1
     kind, here = "GPU" if device.type == "cuda" else "CPU", ray.get_runtime_context().get_node_id()
     sizes = {node["NodeID"]: int(node["Resources"].get(kind, 0)) for node in ray.nodes() if node["Alive"]}
@@ -63,7 +65,9 @@ def launch(device: torch.device, ranks: Sequence[Serve]) -> list[Worker]:
     if kind == "GPU":
         resources, nodes = {"num_gpus": 1, "num_cpus": 0}, [here]
     else:
-        resources = {"num_cpus": cpu_share(list(sizes.values()), count - (here not in sizes))}
+        # Ranks wait for one another, so more cores than rank 0 has would be idle.
+        share = min(cpu_share(list(sizes.values()), count - (here not in sizes)), torch.get_num_threads())
+        resources = {"num_cpus": share}
         nodes = sorted(sizes, key=lambda node: node == here)
 
     actors: list[Any] = []
