@@ -220,15 +220,12 @@ def test_results_in_format_1_still_resume_and_a_later_format_is_refused(job):
 
 
 def test_memory_does_not_grow_with_the_rows(job):
-    class Forgetful(list):
-        def append(self, _):
-            pass
-
-    job.before_answer, peaks = lambda row: setattr(job, "asked", Forgetful()), []
-    for count in (2500, 5000):  # by the first, Python's free lists are full
-        job.write(*(f"{number},{number}.png" for number in range(count)))
+    """The further rows' ids alone take 2.5 MB, far above the 0.2 MB by which Python's free lists vary."""
+    job.before_answer, peaks = lambda row: job.asked.clear(), []
+    for count in (500, 3000):
+        job.write(*(f"{number:01000},{number}.png" for number in range(count)))
         tracemalloc.start()
         job.run()
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < peaks[0] + 50_000
+    assert peaks[1] < peaks[0] + 500_000
