@@ -91,7 +91,7 @@ class EngineArgs(BaseModel):
     disable_log_stats: bool = False
     """Has no effect."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, /, **options: Any) -> None:
         with explained(EngineArgs, "engine options", ValueError):
             super().__init__(**options)
 

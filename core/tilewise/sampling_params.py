@@ -30,7 +30,7 @@ class StructuredOutputsParams(BaseModel):
     choice: list[str] | None = Field(None, min_length=1)
     grammar: str | None = None  # Lark or GBNF
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         with explained(StructuredOutputsParams, "structured_outputs", InputError):
             super().__init__(**fields)
 
@@ -73,7 +73,7 @@ class SamplingParams(BaseModel):
     include_stop_str_in_output: bool = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         with explained(SamplingParams, "sampling parameters", InputError):
             super().__init__(**fields)
 

@@ -1,8 +1,8 @@
 import pytest
-import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tiny
 from tilewise import InputError, testing
 from tilewise.intake.chat import Chat
 
@@ -112,3 +112,8 @@ def test_a_placeholder_that_merges_with_its_neighbours_is_found_among_token_ids(
         llm.intake.request(data | p, None) for p in ({"prompt_token_ids": ids}, {"prompt": "Look at<image>"})
     )
     assert by_ids.tokens == by_text.tokens
+
+
+def test_a_template_that_needs_its_arguments_is_probed_with_them(llm):
+    options = {"chat_template": "{{ messages[0].content + end }}", "chat_template_kwargs": {"end": "!"}}
+    assert take_in(llm, IMAGE, "a", **options).prompt == "<image>\na!"

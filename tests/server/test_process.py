@@ -5,8 +5,10 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
+import psutil
 import pytest
 
+import tiny
 from tilewise.cli import main
 from tilewise.server import process
 
@@ -50,12 +52,43 @@ def test_mistakes_are_reported_before_the_model_loads(capsys, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, named in [
             (["--port", str(taken.getsockname()[1])], "change --host or --port"),
+            (["--port=0", "--lora-modules", "nameless"], "name=path"),
             (["--model", "other"], "two models"),
             (["--allowed-local-media-path", str(tmp_path / "missing")], "allowed_local_media_path"),
             (["--port=0", "--ssl-certfile", str(tmp_path / "missing")], "ssl_certfile"),
         ]:
             assert main(["serve", str(tmp_path), *flags]) == 1
             assert named in capsys.readouterr().err
+
+
+def test_that_command_line_serves_on_four_ranks(folder, ports, tmp_path, serve):
+    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.role + ': ' + m.content }}{% endfor %}")
+    line = (
+        f"--host=127.0.0.1 --chat-template={template} --model={folder} --tensor-parallel-size=4 --max-model-len=2048 "
+        "--trust_remote_code --enforce-eager --max-lora-rank 128 --limit-mm-per-prompt image=4 --dtype=float32"
+    )
+    parts = [image(image_file((1200, 900))), image(image_file((900, 600))), "What is this?"]
+    expected = serve(trust_request_chat_template=True).tokens(*parts, chat_template=template.read_text())
+    with server_process(tmp_path / "log", ports, *line.split()) as (server, client):
+        assert client.tokens(*parts) == expected
+        psutil.Process(server.pid).children()[0].kill()
+        assert server.wait(PATIENCE) == 1
+    assert "was killed by signal 9" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_request_picks_an_adapter_by_its_name(tiny_folder, start, ports, tmp_path):
+    adapter, merged = tiny.save_adapter(tiny_folder, tmp_path)
+    flags = [tiny_folder, *SMALL, "--served-model-name=base", "--lora-modules", f"tuned={adapter.lora_path}"]
+    answers = []
+    with server_process(tmp_path / "log", ports, *flags) as (_, client):
+        assert [model.id for model in client.openai().models.list()] == ["base", "tuned"]
+        for name, model in (("base", tiny_folder), ("tuned", merged)):
+            [output] = start(model=model).chat(body(image(image_file()))["messages"], tiny.greedy(), use_tqdm=False)
+            answers.append(output.outputs[0].token_ids)
+            assert client.tokens(image(image_file()), model=name) == answers[-1]
+            assert client.chat(model=name).json()["model"] == name
+    assert answers[0] != answers[1]
 
 
 def test_sigterm_drains_and_the_log_holds_no_prompt_or_image(folder, ports, tmp_path):

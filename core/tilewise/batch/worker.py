@@ -16,7 +16,6 @@ from tilewise.contract.errors import EngineDeadError, InputError, RequestError
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.chat import Chat
 from tilewise.intake.lora import LoRARequest
-from tilewise.intake.prompts import Prompt
 from tilewise.intake.request import Request
 from tilewise.outputs import RequestOutput
 from tilewise.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -83,7 +82,7 @@ class Worker:
         prompt, system = row.prompt or self._args.prompt, self._args.system_prompt
         async with self._turn_to_load():
             parts = [Part(image_url=ImageUrl(url=image)) for image in row.images if isinstance(image, str)]
-            loaded = iter(await self._media.resolve(parts, None, ticket))
+            loaded = iter(await self._media.resolve(parts, ticket))
             images = [{"type": "image", "image": next(loaded) if isinstance(x, str) else x} for x in row.images]
             messages: list[Json] = [{"role": "system", "content": system}] if system else []
             chat = Chat([*messages, {"role": "user", "content": [*images, prompt]}])
@@ -145,5 +144,5 @@ class _Translator(Translator):
         super().__init__(llm, args, media)
         self._lora = lora
 
-    async def prepare(self, prompt: Prompt | Chat, params: SamplingParams | None = None) -> Request:
-        return await self._llm.prepare(prompt, params, self._lora)
+    def adapter(self, model: str | None) -> LoRARequest | None:
+        return self._lora

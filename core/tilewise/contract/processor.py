@@ -47,6 +47,7 @@ class MultiModalProcessor(ABC, Generic[OptionsT, PlanT]):
     placeholder: str  # the text that stands for an image in a prompt
     patch_size: int
     options_type: type[OptionsT]
+    low_detail: OptionsT | None = None  # for an image marked as such in a chat: about one tile, or 512 pixels a side
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from tilewise.contract.errors import InputError
 from tilewise.intake.embeddings import split_images
+from tilewise.intake.planning import LowDetail
 from tilewise.intake.tokenizer import PromptTokenizer
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -65,9 +66,12 @@ def read_template(template: str | Path) -> str:
 class ChatTemplate:
     """Templates take a message's content as a string, as parts, or both. Rendering a probe tells which."""
 
-    def __init__(self, source: str, hf_tokenizer: Any, tokenizer: PromptTokenizer, placeholder: str) -> None:
+    def __init__(
+        self, source: str, arguments: Mapping[str, Any], hf_tokenizer: Any, tokenizer: PromptTokenizer, placeholder: str
+    ) -> None:
         self._source, self._hf_tokenizer = source, hf_tokenizer
         self._tokenizer, self._placeholder = tokenizer, placeholder
+        self._arguments = {name: self._escaped(value) for name, value in arguments.items()}
 
     def render(self, chat: Chat) -> tuple[str, list[object]]:
         """The prompt, with users' text escaped, and its images in order."""
@@ -162,7 +166,7 @@ class ChatTemplate:
             tokenize=False,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
-            **{name: self._escaped(value) for name, value in (chat.chat_template_kwargs or {}).items()},
+            **self._arguments,
         )
 
     def _escaped(self, value: object) -> object:
@@ -191,8 +195,9 @@ def _read_part(part: object) -> tuple[str | None, list[object]]:
     if kind not in _IMAGE_KEYS:
         raise InputError(f"a part of type {reprlib.repr(kind)} is not supported; use text or {', '.join(_IMAGE_KEYS)}")
     image = next((part[key] for key in _IMAGE_KEYS[kind] if part.get(key) is not None), None)
+    detail = part.get("detail")
     if kind == "image_url" and isinstance(image, Mapping):
-        image = image.get("url")
+        image, detail = image.get("url"), image.get("detail", detail)
     if image is None:
         raise InputError(f"a part of type {kind} needs its image under {' or '.join(_IMAGE_KEYS[kind])}")
-    return None, split_images(image)
+    return None, [LowDetail(image)] if detail == "low" else split_images(image)

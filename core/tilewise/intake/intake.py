@@ -1,6 +1,6 @@
 """The gate: all that can be known to be wrong with a request is found here, before any model work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,7 +36,8 @@ class Intake:
 
         source = args.chat_template and read_template(args.chat_template)
         source = source or spec.chat_template or checkpoint.chat_template() or self.hf_tokenizer.chat_template
-        self._template = source and self._compile(source["default"] if isinstance(source, dict) else source)
+        self._template_source: str = (source["default"] if isinstance(source, dict) else source) or ""
+        self._template = self._compile(self._template_source, {})
 
         generation = checkpoint.json("generation_config.json")
         ends = generation.get("eos_token_id", spec.decoder.hf.eos_token_id)
@@ -83,13 +84,15 @@ class Intake:
             raise InputError("the request has an adapter, but the engine was started without enable_lora")
         return None if lora is None else open_adapter(lora, self._args.max_lora_rank)
 
-    def _compile(self, source: str) -> ChatTemplate:
-        return ChatTemplate(source, self.hf_tokenizer, self.tokenizer, self.placeholder)
+    def _compile(self, source: str, arguments: Mapping[str, Any]) -> ChatTemplate:
+        return ChatTemplate(source, arguments, self.hf_tokenizer, self.tokenizer, self.placeholder)
 
     def _render(self, chat: Chat) -> dict[str, Any]:
-        template = self._compile(chat.chat_template) if chat.chat_template else self._template
-        if not template:
+        template, source = self._template, chat.chat_template or self._template_source
+        if not source:
             raise InputError("this checkpoint has no chat template; give one as chat_template")
+        if chat.chat_template or chat.chat_template_kwargs:
+            template = self._compile(source, chat.chat_template_kwargs or {})
         text, images = template.render(chat)
         return {
             "prompt": text,

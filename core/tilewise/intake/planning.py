@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewise.contract.errors import InputError
@@ -13,6 +13,13 @@ from tilewise.intake import embeddings
 from tilewise.intake.images import ImageSource, open_image
 from tilewise.intake.lora import Adapter
 from tilewise.validation import explained
+
+
+@dataclass(frozen=True)
+class LowDetail:
+    """An image that gets the family's cheap plan, if that is cheaper."""
+
+    image: object
 
 
 @dataclass(frozen=True)
@@ -40,15 +47,15 @@ class PlannedImage:
 
 class Planner:
     def __init__(self, spec: ModelSpec, defaults: Mapping[str, Any] | None) -> None:
-        self._processor = spec.processor
+        self.processor = spec.processor
         self._widths = [width for width in (spec.decoder.row_width, spec.feature_width) if width]
         self._defaults = defaults or {}
         # A request may ask for the checkpoint's own settings even where the engine's are cheaper.
-        choices = dict.fromkeys([self.options(None), self._processor.options_type()])
+        choices = dict.fromkeys([self.options(None), self.processor.options_type()])
         self.dummies: list[tuple[Size, Options, list[int]]] = [
-            (size, options, self._processor.plan(size, Slot(0, 1, options)).patches(self._processor.patch_size))
+            (size, options, self.processor.plan(size, Slot(0, 1, options)).patches(self.processor.patch_size))
             for options in choices
-            for size in self._processor.dummy_sizes(options)
+            for size in self.processor.dummy_sizes(options)
         ]
         self.most_patches = max(sum(patches) for *_, patches in self.dummies)
         self.largest_tile = max(max(patches) for *_, patches in self.dummies)
@@ -56,8 +63,8 @@ class Planner:
     def options(self, given: Mapping[str, Any] | None) -> Options:
         if not isinstance(given, Mapping | None):
             raise InputError(f"mm_processor_kwargs is a dict, not {type(given).__name__}")
-        with explained(self._processor.options_type, "mm_processor_kwargs", InputError):
-            return self._processor.options_type.model_validate({**self._defaults, **(given or {})})
+        with explained(self.processor.options_type, "mm_processor_kwargs", InputError):
+            return self.processor.options_type.model_validate({**self._defaults, **(given or {})})
 
     def plan(self, items: Sequence[object], options: Options, scope: Scope) -> list[PlannedImage]:
         planned = []
@@ -74,13 +81,18 @@ class Planner:
         source: ImageSource | ImageEmbeddings
         if isinstance(item, ImageEmbeddings):
             source, digest = embeddings.checked(item, self._widths)
-            plan = self._processor.plan_embeddings(source, slot)
+            plan = self.processor.plan_embeddings(source, slot)
             if plan.rows != source.rows:
                 raise InputError(f"the embeddings have {source.rows} rows, but their image takes {plan.rows}")
+        elif isinstance(item, LowDetail):
+            source = open_image(item.image)
+            choices = (slot, replace(slot, options=self.processor.low_detail or slot.options))
+            plans = (self.processor.plan(source.size, choice) for choice in choices)
+            plan, digest = min(plans, key=lambda plan: plan.rows), source.digest
         else:
             source = open_image(item)
-            plan, digest = self._processor.plan(source.size, slot), source.digest
-        patches = plan.patches(self._processor.patch_size)
+            plan, digest = self.processor.plan(source.size, slot), source.digest
+        patches = plan.patches(self.processor.patch_size)
         if sum(patches) > self.most_patches or max(patches, default=0) > self.largest_tile:
             raise InputError(
                 f"these options give the image {sum(patches)} patches, {max(patches)} in one tile, but memory was set "

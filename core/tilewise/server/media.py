@@ -4,14 +4,12 @@ import asyncio
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar
-
-from PIL import Image
+from typing import Self, TypeVar
 
 from tilewise.contract.errors import InputError
 from tilewise.contract.geometry import Size
-from tilewise.intake.images import open_image
 from tilewise.intake.intake import Intake
+from tilewise.intake.planning import LowDetail
 from tilewise.server.admission import Ticket
 from tilewise.server.fetch import Fetcher
 from tilewise.server.local_files import read_local
@@ -21,7 +19,6 @@ from tilewise.server.tensors import read_embeds
 
 T = TypeVar("T")
 
-_LOW_DETAIL_SIDE = 512
 _FETCHES_AT_ONCE = 8  # for one request
 
 
@@ -40,7 +37,7 @@ class Media:
         self._threads.shutdown(wait=False, cancel_futures=True)
         await self._fetcher.__aexit__()
 
-    async def resolve(self, parts: Sequence[Part], options: dict[str, Any] | None, ticket: Ticket) -> list[object]:
+    async def resolve(self, parts: Sequence[Part], ticket: Ticket) -> list[object]:
         """What stands for each of these image parts in a `Chat`."""
         if len(parts) > self._intake.max_images:
             raise InputError(
@@ -48,7 +45,7 @@ class Media:
             )
         urls = {part.image_url.url for part in parts if part.image_url and not _is_data_url(part.image_url.url)}
         files = await self._read_all(urls, ticket) if urls else {}
-        return [await self._image(part, files, options) for part in parts]
+        return [await self._image(part, files) for part in parts]
 
     async def heavy(self, work: Callable[..., T], *arguments: object) -> T:
         """Runs work on whole images: few at a time, to bound memory, and away from the threads of intake."""
@@ -61,7 +58,7 @@ class Media:
                 "scale it down or raise --max-image-pixels"
             )
 
-    async def _image(self, part: Part, files: Mapping[str, bytes], options: dict[str, Any] | None) -> object:
+    async def _image(self, part: Part, files: Mapping[str, bytes]) -> object:
         if part.image_url is None:
             assert part.image_embeds is not None
             if not self._args.enable_mm_embeds:
@@ -69,9 +66,7 @@ class Media:
             return await self.heavy(read_embeds, part.image_embeds)
         url = part.image_url.url
         image = url if _is_data_url(url) else files[url]
-        if (part.detail or part.image_url.detail) == "low":
-            return await self.heavy(self._in_low_detail, image, options)
-        return image
+        return LowDetail(image) if (part.detail or part.image_url.detail) == "low" else image
 
     async def _read_all(self, urls: set[str], ticket: Ticket) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
@@ -103,19 +98,6 @@ class Media:
             return await self._fetcher.fetch(url, ticket)
         except InputError as error:
             raise InputError(f"{url[:100]!r}: {error}") from None
-
-    def _in_low_detail(self, file: str | bytes, options: dict[str, Any] | None) -> object:
-        """The cheapest of the image, its small copy and its small square; some families tile by shape alone."""
-        source = open_image(file)
-        self.check_size(source.size)
-        side = min(_LOW_DETAIL_SIDE, max(source.size))
-        small = Size(*(max(1, round(each * side / max(source.size))) for each in source.size))
-
-        def cost(size: Size) -> int:
-            return len(self._intake.image(file if size == source.size else Image.new("L", size), options).plan.tokens)
-
-        best = min(source.size, small, Size(side, side), key=cost)
-        return file if best == source.size else source.decode().resize(best, Image.Resampling.BICUBIC)
 
 
 def _is_data_url(url: str) -> bool:

@@ -20,6 +20,8 @@ class RequestArgs(BaseModel):
 
     served_model_name: list[_Word] = []
     """The names that requests may give as their model; answers carry the first. By default the model as given."""
+    lora_modules: list[_Word] = []
+    """Adapters as name=path, or as JSON with those two keys. A request picks one by giving its name as the model."""
     max_n: PositiveInt = 64
     """The most answers to one request."""
     max_image_pixels: PositiveInt = 120_000_000
@@ -46,9 +48,21 @@ class RequestArgs(BaseModel):
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Has no effect: the template is probed."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, /, **options: Any) -> None:
         with explained(type(self), "server options", ValueError):
             super().__init__(**options)
+
+    def adapters(self) -> dict[str, str]:
+        """Each one's path by its name."""
+        paths: dict[str, str] = {}
+        for text in self.lora_modules:
+            name, _, path = text.partition("=")
+            if text.startswith("{"):
+                name, path = (json.loads(text).get(key) for key in ("name", "path"))
+            if not name or not path or name in paths:
+                raise ValueError(f"--lora-modules has {text!r}; give each adapter as name=path, with a name of its own")
+            paths[name] = path
+        return paths
 
 
 class ServerArgs(RequestArgs):

@@ -14,6 +14,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tilewise.async_llm import AsyncLLM
 from tilewise.engine_args import EngineArgs
+from tilewise.intake.lora import LoRARequest
+from tilewise.sampling_params import SamplingParams
 from tilewise.server.app import create_app
 from tilewise.server.options import ServerArgs
 from tilewise.server.supervisor import Halt
@@ -31,7 +33,11 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         _, most = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
         psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (most, most))
     with bind(args) as listener:  # a port that is taken should not wait for the model to load
-        llm = AsyncLLM.from_engine_args(engine_args)
+        adapters = [LoRARequest(name, 1, path) for name, path in args.adapters().items()]
+        llm = AsyncLLM.from_engine_args(
+            engine_args.model_copy(update={"enable_lora": True}) if adapters else engine_args
+        )
+        asyncio.run(_try_each(llm, adapters))
         server = Server(llm, args)
         # uvicorn raises the signal again after draining, which would make a clean stop look like a kill.
         signal.signal(signal.SIGTERM, server.handle_exit)
@@ -44,6 +50,13 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         os._exit(1)  # an ordinary exit would wait for the engine's thread, which may never return from the device
     llm.shutdown()
     return 0
+
+
+async def _try_each(llm: AsyncLLM, adapters: list[LoRARequest]) -> None:
+    """An adapter that does not fit the model is the operator's to hear of, and not each client's."""
+    for adapter in adapters:
+        async for _ in llm.generate("?", SamplingParams(max_tokens=1), lora_request=adapter):
+            pass
 
 
 def bind(args: ServerArgs) -> socket.socket:

@@ -25,7 +25,7 @@ class Tokenizing:
         self._translator.model(body.model)
         tokenizer = self._llm.get_tokenizer()
         if body.prompt is None:
-            request = await self._translator.prepare(await self._translator.chat(body, ticket))
+            request = await self._translator.prepare(await self._translator.chat(body, ticket), model=body.model)
             tokens = request.tokens
             images = [await self._describe(placed.image, body.return_tile_boxes) for placed in request.images]
         else:
@@ -54,6 +54,6 @@ class Tokenizing:
         size, plan = image.source.size, image.plan
         tiles: list[Json] = [tile._asdict() for tile in plan.tiles]
         if with_boxes and isinstance(image.source, ImageSource):
-            boxes = await self._media.heavy(tile_boxes, self._llm.intake.planner._processor, size, plan)
+            boxes = await self._media.heavy(tile_boxes, self._llm.intake.planner.processor, size, plan)
             tiles = [tile | {"box": box} for tile, box in zip(tiles, boxes, strict=True)]
         return {**(size._asdict() if size else {}), "count": len(plan.tokens), "rows": plan.rows, "tiles": tiles}

@@ -7,6 +7,7 @@ from tilewise.async_llm import AsyncLLM
 from tilewise.contract.errors import InputError
 from tilewise.intake.chat import Chat
 from tilewise.intake.images import ImageSource
+from tilewise.intake.lora import LoRARequest
 from tilewise.intake.prompts import Prompt
 from tilewise.intake.request import Request
 from tilewise.sampling_params import SamplingParams
@@ -21,31 +22,38 @@ from tilewise.server.sampling import sampling_params
 class Translator:
     def __init__(self, llm: AsyncLLM, args: RequestArgs, media: Media) -> None:
         self._llm, self._args, self._media = llm, args, media
-        self.model_names = args.served_model_name or [str(llm.args.model)]
+        base = args.served_model_name or [str(llm.args.model)]
+        self._adapters = {name: LoRARequest(name, 1, path) for name, path in args.adapters().items()}
+        self.model_names = [*base, *self._adapters]
+        if len(set(self.model_names)) < len(self.model_names):
+            raise ValueError(f"two models have one name among {', '.join(self.model_names)}")
 
     def model(self, name: str | None) -> str:
         """The name under which a request for `name` is answered."""
         if name and name not in self.model_names:
             message = f"the model {reprlib.repr(name)} is not served here; use {' or '.join(self.model_names)}"
             raise ApiError(404, message, code="model_not_found", param="model")
-        return self.model_names[0]
+        return name if name in self._adapters else self.model_names[0]
+
+    def adapter(self, model: str | None) -> LoRARequest | None:
+        return self._adapters.get(model or "")
 
     async def requests(self, body: ChatBody | CompletionBody, ticket: Ticket) -> list[Request]:
         """One for each prompt."""
         params = sampling_params(body, self._llm.intake.sampling_defaults)
         if isinstance(body, ChatBody):
             self._check_answers(params.n)
-            return [await self.prepare(await self.chat(body, ticket), params)]
+            return [await self.prepare(await self.chat(body, ticket), params, body.model)]
         prompts = _prompts(body)
         self._check_answers(params.n * len(prompts))
-        return [await self.prepare(prompt, params) for prompt in prompts]
+        return [await self.prepare(prompt, params, body.model) for prompt in prompts]
 
     async def chat(self, body: Conversation, ticket: Ticket) -> Chat:
         """Every message is built anew, so nothing reaches intake that was not checked here."""
         if body.chat_template is not None and not self._args.trust_request_chat_template:
             raise InputError("chat_template is not accepted; leave it out or set --trust-request-chat-template")
         parts = [part for message in body.messages for part in message.content if part.text is None]
-        images = iter(await self._media.resolve(parts, body.mm_processor_kwargs, ticket))
+        images = iter(await self._media.resolve(parts, ticket))
 
         def rebuilt(part: Part) -> Any:
             return {"type": "image", "image": next(images)} if part.text is None else part.text
@@ -60,8 +68,10 @@ class Translator:
             cache_salt=body.cache_salt,
         )
 
-    async def prepare(self, prompt: Prompt | Chat, params: SamplingParams | None = None) -> Request:
-        request = await self._llm.prepare(prompt, params)
+    async def prepare(
+        self, prompt: Prompt | Chat, params: SamplingParams | None = None, model: str | None = None
+    ) -> Request:
+        request = await self._llm.prepare(prompt, params, self.adapter(model))
         for placed in request.images:
             if isinstance(placed.image.source, ImageSource):
                 self._media.check_size(placed.image.source.size)

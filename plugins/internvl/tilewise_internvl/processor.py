@@ -43,6 +43,7 @@ class InternVLPlan(ImagePlan):
 
 class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
     options_type = InternVLOptions
+    low_detail = InternVLOptions(dynamic_image_size=False)
 
     def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
         self.config = config

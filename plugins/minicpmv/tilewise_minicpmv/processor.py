@@ -41,6 +41,7 @@ class MiniCPMVPlan(ImagePlan):
 class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
     placeholder = "(<image>./</image>)"
     options_type = MiniCPMVOptions
+    low_detail = MiniCPMVOptions(max_slice_nums=1)
 
     def __init__(self, checkpoint: Checkpoint, config: MiniCPMVConfig) -> None:
         self.config = config

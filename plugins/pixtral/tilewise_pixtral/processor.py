@@ -46,6 +46,7 @@ class PixtralProcessor(MultiModalProcessor[PixtralOptions, ImagePlan]):
     """Gives transformers' tokens and pixels."""
 
     options_type = PixtralOptions
+    low_detail = PixtralOptions(size=LongestEdge(longest_edge=512))
 
     def __init__(self, checkpoint: Checkpoint, config: PixtralConfig) -> None:
         self.config, self.patch_size = config, config.tower.patch_size

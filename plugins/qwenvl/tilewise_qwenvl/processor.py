@@ -56,6 +56,7 @@ class QwenVLPlan(ImagePlan):
 class QwenVLProcessor(MultiModalProcessor[QwenVLOptions, QwenVLPlan]):
     placeholder = "".join(MARKERS)
     options_type = QwenVLOptions
+    low_detail = QwenVLOptions(min_pixels=56**2, max_pixels=512**2)
 
     def __init__(self, checkpoint: Checkpoint, config: QwenVLConfig) -> None:
         super().__init__(checkpoint)

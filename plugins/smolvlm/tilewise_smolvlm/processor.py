@@ -47,6 +47,7 @@ class SmolVLMPlan(ImagePlan):
 class SmolVLMProcessor(MultiModalProcessor[SmolVLMOptions, SmolVLMPlan]):
     placeholder = IMAGE
     options_type = SmolVLMOptions
+    low_detail = SmolVLMOptions(do_image_splitting=False)
 
     def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
         super().__init__(checkpoint)
