@@ -25,7 +25,7 @@ class KVCache:
     ) -> None:
         self.blocks, self.block_size, self.kv_heads, self.head_dim = blocks, block_size, kv_heads, head_dim
         self.dtype, self.device, self.key_dtype = dtype, torch.device(device), _key_dtype(dtype, device)
-        self.keys_transposed = not takes_triton(self.device)
+        self.keys_transposed = _read_in_place(self.device)
 
         # The system gives a page when it is first written, and its overcommit heuristic judges each allocation alone.
         def allocate(order: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
@@ -49,4 +49,8 @@ class KVCache:
 
 
 def _key_dtype(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
-    return dtype if takes_triton(torch.device(device)) else torch.float32
+    return torch.float32 if _read_in_place(torch.device(device)) else dtype
+
+
+def _read_in_place(device: torch.device) -> bool:
+    return device.type == "cpu" and not takes_triton(device)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tilewise_kernels import sigmoid_attention, work
-from tilewise_kernels.dispatch import kernel
+from tilewise_kernels.dispatch import kernel, takes_triton
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.paged import in_place
 from tilewise_kernels.paged.by_head import ByHead
@@ -56,7 +56,7 @@ class PagedBatch:
                     f"sequence {number}: {start + length} tokens, but its {len(table)} blocks hold {len(table) * size};"
                     " give it more blocks"
                 )
-        if not cache.keys_transposed and _kernel("paged_attention", cache, query_heads):
+        if takes_triton(cache.device) and _kernel("paged_attention", cache, query_heads):
             step, rows = work.plan_step(cache, query_heads, starts, lengths, tables, into), sum(lengths)
             return cls((step.plan[:rows], step.plan[rows : 2 * rows]), [], step)
 
