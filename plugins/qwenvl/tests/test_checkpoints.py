@@ -45,6 +45,15 @@ def test_a_checkpoint_that_transformers_has_saved_again_is_read(subject, tmp_pat
     assert testing.parity(testing.Subject(tmp_path, reference=subject.reference), Case((650, 490))) == 1
 
 
+def test_settings_inside_the_processors_file_come_first_and_may_name_a_size_in_the_old_way(tmp_path):
+    config, own, files = small("2")
+    inner = files["preprocessor_config.json"] | {"size": {"min_pixels": 1, "max_pixels": 2}, "max_pixels": 112**2}
+    folder = testing.save_metadata(tmp_path, config, own, files | {"processor_config.json": {"image_processor": inner}})
+    subject = testing.Subject(folder)
+    assert subject.plans(Case((900, 900)))[0].tiles == ((112, 112),)
+    assert testing.sweep(subject, 10) > 0
+
+
 @pytest.mark.parametrize("generation", CONFIGS)
 def test_every_weight_is_consumed_at_full_size(generation, tmp_path):
     folder = testing.save_metadata(tmp_path, *published(generation))

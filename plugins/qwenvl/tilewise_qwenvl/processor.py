@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from pydantic import Field
 from torch import Tensor
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tilewise.contract import (
     Checkpoint,
     CheckpointError,
     Grid,
+    HFProcessor,
     ImageEmbeddings,
     ImagePlan,
     InputError,
@@ -69,6 +71,14 @@ class QwenVLProcessor(MultiModalProcessor[QwenVLOptions, QwenVLPlan]):
         size = self.hf.image_processor.size
         if not size.shortest_edge or not size.longest_edge:
             raise CheckpointError("the image processor has no range of sizes; give it min_pixels and max_pixels")
+
+    def hf_processor(self) -> HFProcessor:
+        saved = self.checkpoint.json("processor_config.json").get("image_processor")
+        if not (saved := saved or self.checkpoint.json("preprocessor_config.json")):
+            raise CheckpointError(f"{self.checkpoint.name} has no preprocessor_config.json; copy the base model's")
+        # Given no size, transformers 5.17 writes min_pixels and max_pixels into the class's default.
+        size = dict(saved.get("size") or Qwen2VLImageProcessorPil.size)
+        return HFProcessor(Qwen2VLImageProcessorPil.from_dict(saved | {"size": size}), self.checkpoint.load_tokenizer())
 
     def plan(self, size: Size, slot: Slot[QwenVLOptions]) -> QwenVLPlan:
         grid = self._scaling(slot.options).grid(size)
