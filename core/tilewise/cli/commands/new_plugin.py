@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_.][A-Za-z0-9]+)*", arguments.name):
         raise ValueError(f"the name {arguments.name!r} must be letters and digits joined by hyphens, a letter first")
-    words = re.split(r"[-_.]", arguments.name.lower().removeprefix("tilewise-"))
-    name, package = "-".join(words), "_".join(["tilewise", *words])
+    name = re.sub(r"[_.]", "-", arguments.name.lower()).removeprefix("tilewise-")
+    package = f"tilewise_{name.replace('-', '_')}"
     if name == "kernels" or any(plugin.name == name for plugin in registry().plugins):
         raise ValueError(f"{package} is installed already; choose another name")
     folder: Path = arguments.output or Path(f"tilewise-{name}")
