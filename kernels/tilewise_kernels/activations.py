@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewise_kernels.dispatch import INTERPRETED, kernel
+from tilewise_kernels.llvm import compiler, rows
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -30,5 +31,7 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
     """The activation of the first half of `x`, [rows, 2 * width], times its second half."""
     if (x.is_cuda or INTERPRETED) and (fused := kernel("activate", x.device, x.dtype, x.shape[-1], activation, True)):
         return fused(x, activation, True)
+    if activation == "silu" and compiler.takes(x):
+        return rows.gated_silu(x.contiguous())
     gate, up = x.chunk(2, -1)
     return _FUNCTIONS[activation](gate).mul_(up)

@@ -4,19 +4,15 @@ import torch
 from torch import Tensor
 
 from tilewise_kernels.dispatch import INTERPRETED, kernel
-
-# Up to this many values, the number of operations costs more than their size.
-_FEW = 2**13
+from tilewise_kernels.llvm import compiler, rows
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Divide `x`, [..., width], by the root mean square of each row, and multiply by `weight`, [width]."""
     if (x.is_cuda or INTERPRETED) and (fused := kernel("rms_norm", x.device, x.dtype, x.shape[-1])):
         return fused(x, weight, eps)
-    if x.is_cpu and x.numel() <= _FEW:
-        # On a CPU torch fuses layer norm but not RMS norm. A row joined to its negative has no mean, so the two agree.
-        width = x.shape[-1]
-        return torch.layer_norm(torch.cat((x, -x), -1), (2 * width,), None, None, eps)[..., :width] * weight
+    if compiler.takes(x) and weight.dtype == x.dtype and weight.numel() == x.shape[-1]:
+        return rows.rms_norm(x.contiguous(), weight.contiguous(), eps)
     return torch.rms_norm(x, weight.shape, weight, eps)
 
 

@@ -15,7 +15,6 @@ logger = logging.getLogger(__name__)
 # A fused activation, as oneDNN's name and algorithm.
 PostOp = tuple[str, str]
 IDENTITY: PostOp = ("none", "")
-SIGMOID: PostOp = ("sigmoid", "")
 POST_OPS: dict[str | None, PostOp] = {
     None: IDENTITY,
     "gelu": ("gelu", "none"),
@@ -80,6 +79,4 @@ def _samples(dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
     return [
         (product(x, packed, bias, POST_OPS["gelu_new"]), F.gelu(exact, approximate="tanh")),
         (product_plus(x, packed, bias, residual), exact + residual),
-        (product(x, weight, bias - 60, SIGMOID), (exact - 60).exp()),
-        (product(x, weight.T.contiguous().T, bias), exact),
     ]

@@ -1,10 +1,10 @@
 import asyncio
 
 import pytest
-from tiny import assert_same, greedy, mixed, prompt, run
 
 from tilewise import AsyncEngineArgs, AsyncLLM, EngineDeadError, InputError, RequestOutputKind
 from tilewise.runner.runner import Runner
+from tiny import assert_same, greedy, mixed, prompt, run
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from tiny import answer, assert_same, greedy, mixed, prompt, run
 
 from tilewise import testing
 from tilewise.runner.runner import Runner
+from tiny import answer, assert_same, greedy, mixed, prompt, run
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -4,12 +4,13 @@ import signal
 
 import pytest
 import torch
-from tiny import WIDTH, assert_same, greedy, mixed, prompt, run
 
 from tilewise import ImageEmbeddings, InputError, RequestError, SamplingParams, testing
 from tilewise.layers.decoder import Decoder
+from tilewise.runner.runner import Runner
 from tilewise_smolvlm.model import SmolVLMVision
 from tilewise_smolvlm.processor import SmolVLMProcessor
+from tiny import WIDTH, assert_same, greedy, mixed, prompt, run
 
 
 def truncated_jpeg():
@@ -29,6 +30,7 @@ BAD = {
     "image 1: ": prompt((8, 8), "no-such-file.png"),
     f"are 7 wide, but must be {WIDTH}": prompt(torch.zeros(4, 7)),
     "NaN": prompt(torch.full((4, WIDTH), torch.nan)),
+    "beyond 32768": prompt(torch.full((4, WIDTH), 1e30)),
     "have 8 rows, but their image takes 40": prompt(ImageEmbeddings(torch.zeros(8, WIDTH), (90, 90))),
     "holds 100000, but token ids run from 0": {"prompt_token_ids": [1, 100000]},
     "holds -1": {"prompt_token_ids": [-1]},
@@ -114,8 +116,9 @@ def test_a_step_that_runs_out_of_memory_is_retried_smaller(fresh, plain, monkeyp
     assert_same(run(fresh, mixed()), expected)
 
 
-def test_embeddings_that_overflow_spoil_neither_their_batch_nor_their_blocks(fresh, plain):
-    poison = prompt(torch.full((4, WIDTH), 1e300, dtype=torch.float64))
+def test_rows_that_overflow_spoil_neither_their_batch_nor_their_blocks(fresh, plain, monkeypatch):
+    monkeypatch.setattr(Runner, "take_embeddings", lambda *arguments: torch.full((4, WIDTH), torch.inf))
+    poison = prompt(torch.zeros(4, WIDTH))
     for params in (greedy(), greedy(temperature=1, seed=0, top_p=0.9)):
         error, *others = run(fresh, [poison, *mixed()], params, return_exceptions=True)
         assert "overflows" in str(error)

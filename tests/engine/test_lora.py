@@ -2,12 +2,12 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import assert_same, greedy, mixed, run
 
+import tiny
 from tilewise import InputError, LoRARequest
+from tiny import assert_same, greedy, mixed, run
 
 KINDS = {
     "every linear layer": {},

@@ -9,12 +9,12 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import assert_same, greedy, mixed, prompt, run
 
 from tilewise import AsyncLLM, EngineDeadError, InputError, SamplingParams, StructuredOutputsParams, testing
 from tilewise.layers.decoder import Decoder
 from tilewise.layers.sharding import Rank
 from tilewise_smolvlm.model import SmolVLMVision
+from tiny import assert_same, greedy, mixed, prompt, run
 
 
 def workers():
@@ -32,7 +32,7 @@ def test_every_head_and_column_is_on_exactly_one_rank_beside_its_kv_head(kv_head
 
 
 def test_four_ranks_answer_as_one_through_faults_and_name_a_killed_rank(start, plain, monkeypatch):
-    """3 KV heads, 5 vision heads and an odd vocabulary. One engine serves the whole story, since it is slow to start."""
+    """3 KV heads, 5 vision heads and an odd vocabulary. One engine serves it all, since it is slow to start."""
     before = workers()
     llm = start(tensor_parallel_size=4, skip_mm_profiling=False, max_num_batched_tokens=50)
     prompts = [*mixed(), prompt(*plain.embed_images([testing.picture((40, 90))], use_tqdm=False))]

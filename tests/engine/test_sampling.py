@@ -3,15 +3,15 @@ import re
 from collections import Counter
 
 import pytest
-import tiny
 import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import answer, assert_same, greedy, mixed, prompt, run
 
+import tiny
 from tilewise import InputError, SamplingParams, StructuredOutputsParams, testing
 from tilewise.runner.sampler import Draw, sample
+from tiny import answer, assert_same, greedy, mixed, prompt, run
 
 LOGITS = torch.tensor([[2.0, 1.5, 1.0, 0.2, -0.5, -1.0, -3.0]])
 

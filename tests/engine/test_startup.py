@@ -2,14 +2,14 @@ import json
 import logging
 
 import pytest
-import tiny
 import torch
 from safetensors.torch import load_file
-from tiny import assert_same, greedy, mixed, prompt, run
 
+import tiny
 from tilewise import CheckpointError, testing
 from tilewise.runner import memory
 from tilewise.runner.runner import Runner
+from tiny import assert_same, greedy, mixed, prompt, run
 
 UP = "model.text_model.layers.1.mlp.up_proj.weight"
 

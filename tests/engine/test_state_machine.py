@@ -206,7 +206,7 @@ class Machine(RuleBasedStateMachine):
         assert len(self.scheduler.running) <= self.sequences
         assert len({sequence.adapter for sequence in self.scheduler.running}) <= 1
         assert self.pool.idle <= self.idle
-        window = [job.image.patches + job.image.plan.rows for job in self.queue._jobs.values()]
+        window = [job.image.load for job in self.queue._jobs.values()]
         assert len(window) == 1 or sum(window) <= self.window
 
     def teardown(self):

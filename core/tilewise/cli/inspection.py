@@ -121,7 +121,5 @@ def _memory(args: EngineArgs, spec: ModelSpec, intake: Intake) -> Memory:
         step_bytes=estimate_step(spec, intake, runner, limits),
         step_tokens=limits.tokens,
         step_patches=max(limits.patches, intake.planner.largest_tile),
-        context_kv_bytes=KVCache.block_bytes(
-            config.layers, intake.context, config.kv_heads, config.head_dim, dtype, device
-        ),
+        context_kv_bytes=KVCache.block_bytes(config.layers, intake.context, config.kv_heads, config.head_dim, dtype),
     )

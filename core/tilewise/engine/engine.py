@@ -44,7 +44,7 @@ class Limits:
     adapters: int
     tokens: int  # in a step
     patches: int  # in a step
-    image_window: int  # patches and rows of the images in progress
+    image_window: int  # rows of the images in progress
     image_cache_bytes: int
     image_threads: int
     block_size: int

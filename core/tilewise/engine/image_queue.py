@@ -63,7 +63,7 @@ class ImageQueue:
         wake: Callable[[], None],
         *,
         patch_budget: int,
-        window: int,  # in patches and rows together
+        window: int,  # in rows
         cache_bytes: int,
     ) -> None:
         self._processor, self._runner, self._workers, self._stats, self._wake = processor, runner, workers, stats, wake
@@ -102,7 +102,7 @@ class ImageQueue:
         room = self._window
         for image in wanted:
             if image.key not in jobs:
-                room -= image.patches + image.plan.rows
+                room -= image.load
                 if room < 0 and jobs:
                     break
                 jobs[image.key] = self._jobs.pop(image.key) if image.key in self._jobs else self._start(image)

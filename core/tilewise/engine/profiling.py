@@ -7,12 +7,14 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 
 from tilewise.contract.errors import RequestError
 from tilewise.contract.spec import ModelSpec
 from tilewise.engine.engine import Engine, Limits, Work
 from tilewise.intake.intake import Intake
 from tilewise.intake.prompts import TextPrompt, TokensPrompt
+from tilewise.layers import ViT
 from tilewise.runner import memory
 from tilewise.runner.runner import SCORED_AT_ONCE, Runner
 from tilewise.sampling_params import SamplingParams
@@ -31,10 +33,13 @@ class _AtOnce(Executor):
 
 
 def estimate_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits) -> int:
-    """A generous guess that runs nothing. The decoder's widths stand in for the vision tower's."""
-    config = spec.decoder
-    rows = max(limits.tokens, limits.patches, intake.planner.largest_tile)
-    activations = rows * (4 * config.hf.intermediate_size + 8 * config.width) * 4
+    """A generous guess that runs nothing."""
+    config, patches = spec.decoder, max(limits.patches, intake.planner.largest_tile)
+    with torch.device("meta"):
+        towers = [module.config for module in spec.vision().modules() if isinstance(module, ViT)]
+    parts = [(limits.tokens, config.hf.intermediate_size, config.width)]
+    parts += [(patches, tower.mlp_width, tower.width) for tower in towers] or [(patches, *parts[0][1:])]
+    activations = max(rows * (3 * inner + 12 * width) for rows, inner, width in parts) * runner.dtype.itemsize
     sampling = max(limits.sequences, SCORED_AT_ONCE) * config.vocabulary * 4 * 8
     return activations + sampling + _waiting_bytes(runner, limits) + _SLACK
 
@@ -64,8 +69,8 @@ def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits
 
 
 def _waiting_bytes(runner: Runner, limits: Limits) -> int:
-    """The features and rows in the image window. A patch gives at most one row, and the window counts both."""
-    return limits.image_window // 2 * runner.config.row_width * runner.dtype.itemsize
+    """The image window, whose features and rows may exist side by side."""
+    return 2 * limits.image_window * runner.config.row_width * runner.dtype.itemsize
 
 
 def _images(intake: Intake, limits: Limits) -> Iterator[Work]:

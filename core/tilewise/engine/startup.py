@@ -18,6 +18,7 @@ from tilewise.runner.runner import Runner
 logger = logging.getLogger(__name__)
 
 GIB = 2**30
+_WINDOW_ROWS = 2**16
 _IDLE_KV_BYTES = GIB  # on a CPU, where the memory of a block that was never used costs nothing
 
 
@@ -53,13 +54,14 @@ def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
     patches = args.max_num_batched_patches or (1024 if on_cpu else 16384) * args.tensor_parallel_size
     image_threads = max(1, threads // 4) if on_cpu else min(max(threads, 2), 32)
     overlap = not on_cpu if args.async_scheduling is None else args.async_scheduling
+    # Room for every thread to cut a large image while another is encoded and a third is read by the decoder.
+    window = min((image_threads + 2) * intake.planner.most_rows, max(_WINDOW_ROWS, 2 * intake.planner.most_rows))
     return Limits(
         sequences=args.max_num_seqs,
         adapters=args.max_loras,
         tokens=args.max_num_batched_tokens or (1024 if on_cpu else 8192),
         patches=patches,
-        # Room for every thread to cut a large image while another is encoded and a third is read by the decoder.
-        image_window=2 * ((image_threads + 2) * intake.planner.most_patches + patches),
+        image_window=window + intake.planner.rows_for(patches),
         image_cache_bytes=int(args.mm_processor_cache_gb * GIB),
         image_threads=image_threads,
         block_size=args.block_size,

@@ -12,6 +12,7 @@ from tilewise.contract.errors import InputError
 from tilewise.contract.geometry import Grid, Size
 from tilewise.contract.plan import ImageEmbeddings
 
+_LARGEST = 2**15
 _SIZE_KEYS = ("image_sizes", "image_size_list")
 
 
@@ -37,8 +38,9 @@ def checked(item: ImageEmbeddings, widths: Collection[int]) -> tuple[ImageEmbedd
             f"embeddings of shape {list(values.shape)} are {values.shape[-1]} wide, but must be {expected}"
         )
     values = values.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    if not values.isfinite().all():
-        raise InputError("the embeddings hold NaN or infinite values")
+    # Larger values could overflow, and a NaN reaches back through attention into blocks that other requests share.
+    if not (largest := float(values.float().abs().max())) <= _LARGEST:
+        raise InputError(f"the embeddings hold NaN or a value beyond {_LARGEST} (the largest is {largest:g})")
     digest = hashlib.sha256(f"{values.dtype}{values.shape}".encode())
     digest.update(values.flatten().view(torch.uint8).numpy().data)
     return ImageEmbeddings(values, None if item.size is None else _size(item.size), item.grid), digest.digest()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewise.contract.errors import InputError
-from tilewise.contract.geometry import Size
 from tilewise.contract.plan import ImageEmbeddings, ImagePlan, Options, Slot
 from tilewise.contract.spec import ModelSpec
 from tilewise.intake import embeddings
@@ -40,7 +39,7 @@ class Scope:
 class PlannedImage:
     source: ImageSource | ImageEmbeddings
     plan: ImagePlan
-    patches: int
+    load: int  # what it takes of the engine's window of images, in rows
     scope: Scope
     key: bytes
 
@@ -52,13 +51,19 @@ class Planner:
         self._defaults = defaults or {}
         # A request may ask for the checkpoint's own settings even where the engine's are cheaper.
         choices = dict.fromkeys([self.options(None), self.processor.options_type()])
-        self.dummies: list[tuple[Size, Options, list[int]]] = [
-            (size, options, self.processor.plan(size, Slot(0, 1, options)).patches(self.processor.patch_size))
+        plans = [
+            (size, options, self.processor.plan(size, Slot(0, 1, options)))
             for options in choices
             for size in self.processor.dummy_sizes(options)
         ]
+        self.dummies = [(size, options, plan.patches(self.processor.patch_size)) for size, options, plan in plans]
+        self.most_rows = max(plan.rows for *_, plan in plans)
         self.most_patches = max(sum(patches) for *_, patches in self.dummies)
         self.largest_tile = max(max(patches) for *_, patches in self.dummies)
+
+    def rows_for(self, patches: int) -> int:
+        """About how many rows of features so many patches become."""
+        return -(-patches * self.most_rows // self.most_patches)
 
     def options(self, given: Mapping[str, Any] | None) -> Options:
         if not isinstance(given, Mapping | None):
@@ -99,4 +104,4 @@ class Planner:
                 f"aside for {self.most_patches} and {self.largest_tile}; give them to the engine as mm_processor_kwargs"
             )
         key = hashlib.sha256(scope.salt + digest + repr(plan).encode()).digest()
-        return PlannedImage(source, plan, sum(patches), scope, key)
+        return PlannedImage(source, plan, max(plan.rows, self.rows_for(sum(patches))), scope, key)

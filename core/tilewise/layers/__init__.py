@@ -4,6 +4,7 @@ from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, Linear, RMSNorm
 from tilewise.layers.padding import pad_to_square
 from tilewise.layers.pixels import as_tile, cut_tiles, merge_patches
 from tilewise.layers.vit import ViT, ViTConfig, bucketed_positions
+from tilewise_kernels import upload
 
 __all__ = [
     "MLP",
@@ -18,4 +19,5 @@ __all__ = [
     "cut_tiles",
     "merge_patches",
     "pad_to_square",
+    "upload",
 ]

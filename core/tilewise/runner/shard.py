@@ -81,9 +81,7 @@ class Shard:
     def block_bytes(self, block_size: int) -> int:
         """Rank 0 has the most KV heads."""
         config = self._config
-        return kernels.KVCache.block_bytes(
-            config.layers, block_size, self._kv_heads, config.head_dim, self.dtype, self.device
-        )
+        return kernels.KVCache.block_bytes(config.layers, block_size, self._kv_heads, config.head_dim, self.dtype)
 
     def usable_memory(self, utilization: float) -> int:
         """The least of any rank. On a CPU they draw on one memory."""

@@ -1,42 +1,39 @@
 import math
 import tracemalloc
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import accumulate, pairwise
 from unittest.mock import patch
 
 import psutil
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.profiler import profile
 
 import tilewise_kernels as kernels
-from tilewise_kernels import cpu, onednn, sigmoid_attention
-from tilewise_kernels.paged import batch, in_place
+from tilewise_kernels import cpu
+from tilewise_kernels.llvm import compiler, decode, flash
+from tilewise_kernels.llvm import step as compiled
+from tilewise_kernels.paged import batch
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 head_dims = st.sampled_from([2, 8, 64, 72, 80, 128])
 
 # Thresholds that send small inputs down each path, and through each of its loops.
-NO_SIGMOID = [(sigmoid_attention, "_MIN_SCORES", math.inf)]
-SIGMOID = [(sigmoid_attention, "_MIN_SCORES", 0), (sigmoid_attention, "_MAX_ROWS", 24), (cpu, "has_amx", lambda: False)]
-NOT_IN_PLACE = [(in_place, "MAX_LENGTH", 0)]
-PACKED_PATHS = {"plain": NO_SIGMOID, "sigmoid": SIGMOID}
+PLAIN = [(compiler, "takes", lambda x: False)]
+FLASH = [(cpu, "has_amx", lambda: False), (cpu, "is_x86", lambda: True), (compiled, "_FEW_QUERIES", 0)]
+PACKED_PATHS = {"plain": PLAIN, "flash": FLASH}
 PAGED_PATHS = {
     "default": [],
-    "in place": [(in_place, "MAX_LENGTH", math.inf)],
-    "by head": SIGMOID + NOT_IN_PLACE,
-    "gathered": NO_SIGMOID + NOT_IN_PLACE,
-    "gathered without widening": [*NO_SIGMOID, *NOT_IN_PLACE, (cpu, "has_amx", lambda: True)],
-    "short of memory": [
-        *NO_SIGMOID,
-        (in_place, "MAX_LENGTH", 1),
-        (batch, "_WORKSPACE", 2**14),
-        (batch, "_PREPARED", 0),
-    ],
+    "decode": [(compiled, "_FEW_QUERIES", math.inf)],
+    "flash": FLASH,
+    "decode beside gathered": [(cpu, "is_x86", lambda: False)],
+    "gathered": PLAIN,
+    "gathered without widening": [*PLAIN, (cpu, "has_amx", lambda: True)],
+    "short of memory": [*PLAIN, (batch, "_WORKSPACE", 2**14), (batch, "_PREPARED", 0)],
 }
 
 
@@ -131,13 +128,27 @@ def test_packed_attention_is_as_accurate_for_scores_far_from_zero(path, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_ordinary_scores_need_no_second_computation(dtype):
-    if not onednn.supports(torch.device("cpu"), dtype):
-        pytest.skip("oneDNN is not used here")
-    q, k, v = fused(300, dtype=dtype)
-    shift_scores(q, k, torch.linspace(-10, 35, 300))
-    with patched([(cpu, "has_amx", lambda: False), (F, "scaled_dot_product_attention", None)]):
-        assert_attention(kernels.packed_attention(q, k, v, (0, 300)), dense(q, k, v, False), dtype)
+@pytest.mark.parametrize("target", [(16, 32, False), (8, 16, False), (4, 32, False)], ids=["AVX-512", "AVX2", "Neon"])
+def test_the_tilings_for_other_processors_are_right_on_several_threads(target, dtype):
+    changes = [(module, "target", lambda: compiler.Target(*target)) for module in (flash, decode)]
+    changes += [
+        (flash, "_flash", cache(flash._flash.__wrapped__)),
+        (decode, "_decode", cache(decode._decode.__wrapped__)),
+    ]
+    step = Step([(700, 1), (0, 300), (70, 33)], 32, 14, 2, 72, dtype)
+    with patched([*FLASH, *changes, (torch, "get_num_threads", lambda: 3)]):
+        assert_attention(step.run(), step.exact(), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rotating_and_attending_at_once_equals_one_after_the_other(dtype):
+    step = Step([(0, 21), (0, 1)], 16, 4, 2, 72, dtype)
+    plan = kernels.PagedBatch.build(step.cache, 4, step.starts, step.lengths, step.tables)
+    qk, v = torch.cat(fused(22, 4, 2, 72, dtype), 1).split((6, 2), 1)
+    rotation = kernels.rotation(torch.rand(22, 36, generator=torch.manual_seed(0)) * 9, dtype, 1.1)
+    exact = kernels.rotate(qk.double(), rotation).to(dtype)
+    wanted = kernels.paged_attention(*exact.split((4, 2), 1), v, step.cache, 0, plan)
+    assert_attention(kernels.rotate_and_attend(qk, v, rotation, step.cache, 1, plan), wanted.double(), dtype)
 
 
 @pytest.mark.parametrize("path", PAGED_PATHS)
@@ -202,6 +213,8 @@ def test_a_table_that_is_too_short_is_refused():
     cache = kernels.KVCache(1, 4, 4, 1, 8, torch.float32, "cpu")
     with pytest.raises(ValueError, match="sequence 1: 9 tokens, but its 2 blocks hold 8"):
         kernels.PagedBatch.build(cache, 1, [0, 8], [1, 1], [[0], [1, 2]])
+    with pytest.raises(ValueError, match="blocks 4 to 4, but there are 4"):
+        kernels.PagedBatch.build(cache, 1, [0], [1], [[4]])
 
 
 def test_on_another_device_no_value_is_read_back():
@@ -244,10 +257,9 @@ def planned(starts, lengths, heads=2, kv_heads=2, head_dim=64):
     return work
 
 
-@pytest.mark.parametrize("path", ["default", "gathered"])
 @pytest.mark.parametrize("length", [1, 5])
-def test_many_short_sequences_are_one_group_and_are_not_padded_to_a_long_one(path, length):
-    with patched(PAGED_PATHS[path]):
+def test_many_short_sequences_are_one_group_and_are_not_padded_to_a_long_one(length):
+    with patched(PLAIN):
         together = planned([8000] + [0] * 255, [length] * 256)
         assert len(together().groups) == 2
         apart = memory_use(planned([8000], [length]))[1] + memory_use(planned([0] * 255, [length] * 255))[1]
@@ -272,16 +284,15 @@ def test_the_workspace_is_bounded_whatever_the_batch(path, starts, lengths, head
 @pytest.mark.parametrize("path", PACKED_PATHS)
 def test_a_long_segment_never_holds_all_of_its_scores(path):
     q, k, v = fused(6000, 1, 1, 8)
-    with patched(NO_SIGMOID if path == "plain" else []):
+    with patched(PACKED_PATHS[path]):
         assert memory_use(lambda: kernels.packed_attention(q, k, v, (0, 6000)))[0] < 6000**2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_block_bytes_is_what_the_cache_allocates(dtype, device):
-    cache = kernels.KVCache(3, 7, 16, 2, 72, dtype, device)
+def test_block_bytes_is_what_the_cache_allocates(dtype):
+    cache = kernels.KVCache(3, 7, 16, 2, 72, dtype, "cpu")
     allocated = sum(stored.untyped_storage().nbytes() for stored in cache.keys + cache.values)
-    assert allocated == 7 * kernels.KVCache.block_bytes(3, 16, 2, 72, dtype, device)
+    assert allocated == 7 * kernels.KVCache.block_bytes(3, 16, 2, 72, dtype)
 
 
 def test_a_cache_larger_than_the_machine_takes_memory_only_where_it_is_written():

@@ -10,6 +10,7 @@ from typing import Concatenate, NamedTuple, ParamSpec
 import llvmlite.binding as llvm
 import torch
 
+from tilewise_kernels.dispatch import INTERPRETED
 from tilewise_kernels.llvm.language import Code
 
 P = ParamSpec("P")
@@ -75,6 +76,10 @@ def kernel(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
         return Kernel(code)
 
     return cache(build)  # type: ignore[return-value]
+
+
+def takes(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.dtype in DTYPES and not INTERPRETED
 
 
 def threads_for(work: int) -> int:

@@ -13,19 +13,18 @@ from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tokens: Tensor, tables: Tensor, threads: int) -> None:
     """`tokens` is [tokens, 3]: each one's row, its context, and where its blocks begin in `tables`.
 
-    `q` and `out` are [rows, heads, head_dim], with each row contiguous. `keys` and `values` are a layer of `KVCache`.
+    `q` and `out` are [rows, heads, head_dim], and contiguous. `keys` and `values` are a layer of `KVCache`.
     """
     _decode(q.dtype, q.shape[1], *keys.shape[1:])(
         threads,
-        *(q.data_ptr(), q.stride(0), keys.data_ptr(), values.data_ptr(), out.data_ptr()),
+        *(q.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr()),
         *(tokens.data_ptr(), tokens.shape[0], tables.data_ptr()),
     )
 
 
 @kernel
 def _decode(code: Code, dtype: torch.dtype, heads: int, block_size: int, kv_heads: int, head_dim: int) -> None:
-    q, q_stride = code.tensor(dtype), code.integer()
-    keys, values, out = (code.tensor(dtype) for _ in range(3))
+    q, keys, values, out = (code.tensor(dtype) for _ in range(4))
     tokens, count, tables = code.tensor(torch.int64), code.integer(), code.tensor(torch.int64)
     # As many heads of a group go together as have room in half the registers, and they read each key once.
     group, room = heads // kv_heads, target().lanes * target().registers // 2
@@ -36,7 +35,7 @@ def _decode(code: Code, dtype: torch.dtype, heads: int, block_size: int, kv_head
     for item in code.shared_range(count * (heads // together)):
         head = item // count * together
         row, context, first_block = ((tokens + (item % count * 3 + at)).load() for at in range(3))
-        queries = [(q + (row * q_stride + (head + at) * head_dim)).load(head_dim) for at in range(together)]
+        queries = [(q + (row * heads + head + at) * head_dim).load(head_dim) for at in range(together)]
         queries = [query * (head_dim**-0.5 * math.log2(math.e)) for query in queries]
         peaks = [Variable(code.constant(-3e38)) for _ in queries]
         totals = [Variable(code.constant(0, lanes=block_size)) for _ in queries]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilewise_kernels import cpu
 from tilewise_kernels.llvm.compiler import kernel, target
 from tilewise_kernels.llvm.functions import exp2
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
@@ -21,8 +22,9 @@ _ROWS = 4  # keys, or columns of values, in one tile of registers
 _HIGH = -0x10000  # the upper bfloat16 of a unit
 
 
-def supports(head_dim: int) -> bool:
-    return head_dim % _ROWS == 0
+def pays(dtype: torch.dtype, head_dim: int) -> bool:
+    """torch's own attention is tuned for Intel's matrix units, and this has been tuned only on x86-64."""
+    return head_dim % _ROWS == 0 and cpu.is_x86() and not (dtype == torch.bfloat16 and cpu.has_amx())
 
 
 class Plan:
@@ -31,6 +33,7 @@ class Plan:
     def __init__(self, runs: Iterable[Sequence[int]], heads: int, kv_heads: int, *, causal: bool) -> None:
         """A run is its first row, its tokens, its context, and where its keys begin among the rows or the tables."""
         runs, self.threads = list(runs), torch.get_num_threads()
+        # Each piece copies its context, so it should be long. 192 is a whole number of tiles for most groups.
         queries = min(1024, max(256, sum(run[1] for run in runs) * heads // (4 * self.threads) // 192 * 192))
         step = max(1, queries // (heads // kv_heads))
         pieces = [

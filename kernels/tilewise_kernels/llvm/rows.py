@@ -26,6 +26,21 @@ def gated_silu(x: Tensor) -> Tensor:  # contiguous [rows, 2 * width] -> [rows, w
     return out
 
 
+def rotate_and_store(
+    qk: Tensor, v: Tensor, turn: tuple[Tensor, Tensor], keys: Tensor, values: Tensor, slots: tuple[Tensor, ...]
+) -> Tensor:
+    """Returns the rotated queries. Each row of `qk` and `v` is contiguous; `turn` is a `Rotation`'s cos and sin."""
+    rows, both, head_dim = qk.shape
+    _, block_size, kv_heads, _ = keys.shape
+    q = qk.new_empty((rows, both - kv_heads, head_dim))
+    _rotate_and_store(qk.dtype, both - kv_heads, kv_heads, head_dim, block_size)(
+        threads_for(rows * both * head_dim),
+        *(qk.data_ptr(), v.data_ptr(), turn[0].data_ptr(), turn[1].data_ptr(), keys.data_ptr(), values.data_ptr()),
+        *(q.data_ptr(), slots[0].data_ptr(), slots[1].data_ptr(), qk.stride(0), v.stride(0), rows),
+    )
+    return q
+
+
 def _columns(code: Code, width: int) -> Iterator[tuple[Value | int, int]]:
     """The start and length of each piece of a row."""
     if width >= _STRIDE:
@@ -35,7 +50,7 @@ def _columns(code: Code, width: int) -> Iterator[tuple[Value | int, int]]:
         yield width - rest, rest
 
 
-def shared_rows(code: Code, rows: Value) -> Iterator[Value]:
+def _shared_rows(code: Code, rows: Value) -> Iterator[Value]:
     """Threads take rows a few at a time, or they would spend longer on the counter than on the rows."""
     for bunch in code.shared_range((rows + 7) // 8):
         for offset in code.range((rows - bunch * 8).at_most(8)):
@@ -45,7 +60,7 @@ def shared_rows(code: Code, rows: Value) -> Iterator[Value]:
 @kernel
 def _rms_norm(code: Code, dtype: torch.dtype, width: int, eps: float) -> None:
     x, weight, out = (code.tensor(dtype) for _ in range(3))
-    for row in shared_rows(code, code.integer()):
+    for row in _shared_rows(code, code.integer()):
         squares = Variable(code.constant(0))
         for column, length in _columns(code, width):
             values = (x + row * width + column).load(length)
@@ -59,8 +74,29 @@ def _rms_norm(code: Code, dtype: torch.dtype, width: int, eps: float) -> None:
 @kernel
 def _gated_silu(code: Code, dtype: torch.dtype, width: int) -> None:
     x, out = code.tensor(dtype), code.tensor(dtype)
-    for row in shared_rows(code, code.integer()):
+    for row in _shared_rows(code, code.integer()):
         for column, length in _columns(code, width):
             gate, up = ((x + (row * 2 + half) * width + column).load(length) for half in range(2))
             falling = exp2((gate * -math.log2(math.e)).at_most(127), torch.float32)
             (out + row * width + column).store(gate * up / (falling + 1))
+
+
+@kernel
+def _rotate_and_store(code: Code, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, size: int) -> None:
+    qk, v, cos, sin, keys, values, q = (code.tensor(dtype) for _ in range(7))
+    blocks, offsets = code.tensor(torch.int64), code.tensor(torch.int64)
+    qk_stride, v_stride = code.integer(), code.integer()
+    swapped = [(lane + head_dim // 2) % head_dim for lane in range(head_dim)]
+    for row in _shared_rows(code, code.integer()):
+        straight, across = ((table + row * head_dim).load(head_dim) for table in (cos, sin))
+
+        def rotated(head: Value) -> Value:
+            x = (qk + (row * qk_stride + head * head_dim)).load(head_dim)
+            return x * straight + x.pick(swapped) * across
+
+        for head in code.range(heads):
+            (q + (row * heads + head) * head_dim).store(rotated(head))
+        for head in code.range(kv_heads):
+            slot = (((blocks + row).load() * kv_heads + head) * size + (offsets + row).load()) * head_dim
+            (keys + slot).store(rotated(head + heads))
+            (values + slot).store((v + (row * v_stride + head * head_dim)).load(head_dim))

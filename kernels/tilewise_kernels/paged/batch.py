@@ -1,6 +1,5 @@
 """A step's plan, and the attention that follows it in each layer."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewise_kernels import sigmoid_attention, work
+from tilewise_kernels import work
 from tilewise_kernels.dispatch import kernel, takes_triton
 from tilewise_kernels.kv_cache import KVCache
-from tilewise_kernels.paged import in_place
-from tilewise_kernels.paged.by_head import ByHead
-from tilewise_kernels.paged.gathered import Gathered
+from tilewise_kernels.llvm import compiler
+from tilewise_kernels.llvm.rows import rotate_and_store
+from tilewise_kernels.llvm.step import Step
+from tilewise_kernels.paged.gathered import Attend, Gathered
 from tilewise_kernels.paged.groups import Group, Span
-from tilewise_kernels.paged.path import Attend, Path
 from tilewise_kernels.rotary import Rotation, rotate
 from tilewise_kernels.transfer import upload
 
@@ -33,6 +32,7 @@ class PagedBatch:
     slots: tuple[Tensor, ...]  # each row's block, and its offset there
     groups: list[tuple[Tensor, Attend]]  # some rows, and what computes them
     step: work.Step | None = None  # in place of the groups, on the Triton path
+    compiled: Step | None = None  # the rows that are in no group, on the CPU path
 
     @classmethod
     def build(
@@ -61,38 +61,28 @@ class PagedBatch:
             return cls((step.plan[:rows], step.plan[rows : 2 * rows]), [], step)
 
         slots: list[int] = []
-        spans: defaultdict[type[Path], list[Span]] = defaultdict(list)
+        spans: list[Span] = []
         for start, length, table in zip(starts, lengths, tables, strict=True):
-            span = Span(len(slots), length, start + length, table)
             if length:
-                slots += [table[position // size] * size + position % size for position in range(start, span.context)]
-                spans[_choose_path(cache, query_heads, span)].append(span)
+                spans.append(Span(len(slots), length, start + length, table))
+                slots += [table[position // size] * size + position % size for position in range(start, start + length)]
+        compiled = Step(cache, query_heads, spans) if compiler.takes(cache.keys[0]) else None
 
         groups: list[tuple[Tensor, Attend]] = []
-        room = _PREPARED
-        for kind, members in spans.items():
-            path = kind(cache, query_heads, _WORKSPACE)
-            for group in path.groups(members):
-                room -= len(group) * path.prepared_bytes(group.length, group.context)
-                attend = path.prepare(group) if room >= 0 else partial(_prepare_and_attend, path, group)
-                groups.append((upload(torch.from_numpy(group.rows()), cache.device), attend))
+        path, room = Gathered(cache, query_heads, _WORKSPACE), _PREPARED
+        for group in path.groups(compiled.left if compiled else spans):
+            room -= len(group) * path.prepared_bytes(group.length, group.context)
+            attend = path.prepare(group) if room >= 0 else partial(_prepare_and_attend, path, group)
+            groups.append((upload(torch.from_numpy(group.rows()), cache.device), attend))
         places = np.divmod(np.array(slots, np.int64), size)
-        return cls(tuple(upload(torch.from_numpy(indices), cache.device) for indices in places), groups)
+        return cls(tuple(upload(torch.from_numpy(part), cache.device) for part in places), groups, None, compiled)
 
 
 def paged_attention(q: Tensor, k: Tensor, v: Tensor, cache: KVCache, layer: int, batch: PagedBatch) -> Tensor:
     """Store `k` and `v`, [rows, kv_heads, head_dim], then attend causally with `q`, [rows, heads, head_dim]."""
-    keys, values = cache.keys[layer], cache.values[layer]
-    keys.index_put_(batch.slots, k.type_as(keys))
-    values.index_put_(batch.slots, v)
-    if batch.step:
-        return _attend_planned(q, cache, layer, batch.step)
-    if len(batch.groups) == 1:
-        return batch.groups[0][1](q, keys, values)
-    out = q.new_empty(q.shape)
-    for rows, attend in batch.groups:
-        out.index_copy_(0, rows, attend(q, keys, values))
-    return out
+    cache.keys[layer].index_put_(batch.slots, k)
+    cache.values[layer].index_put_(batch.slots, v)
+    return _attend(q.contiguous() if batch.compiled else q, cache, layer, batch)
 
 
 def rotate_and_attend(
@@ -102,7 +92,11 @@ def rotate_and_attend(
     heads = qk.shape[1] - cache.kv_heads
     if batch.step and (fused := _kernel("rotate_and_store", cache, heads)):
         q = fused(qk, rotation, v, cache.keys[layer], cache.values[layer], batch.step.plan)
-        return _attend_planned(q, cache, layer, batch.step)
+        return _attend(q, cache, layer, batch)
+    if batch.compiled and qk.stride()[1:] == v.stride()[1:] == (cache.head_dim, 1):
+        turn = (rotation.cos, rotation.sin)
+        q = rotate_and_store(qk, v, turn, cache.keys[layer], cache.values[layer], batch.slots)
+        return _attend(q, cache, layer, batch)
     q, k = rotate(qk, rotation).split_with_sizes((heads, cache.kv_heads), 1)
     return paged_attention(q, k, v, cache, layer, batch)
 
@@ -111,18 +105,19 @@ def _kernel(name: str, cache: KVCache, heads: int) -> Callable[..., Tensor] | No
     return kernel(name, cache.device, cache.dtype, heads, cache.kv_heads, cache.head_dim, cache.block_size)
 
 
-def _attend_planned(q: Tensor, cache: KVCache, layer: int, step: work.Step) -> Tensor:
-    attend = _kernel("paged_attention", cache, q.shape[1])
-    assert attend, "only a kernel that passed its trial is planned for"
-    return attend(q, cache.keys[layer], cache.values[layer], step)
+def _attend(q: Tensor, cache: KVCache, layer: int, batch: PagedBatch) -> Tensor:
+    keys, values = cache.keys[layer], cache.values[layer]
+    if batch.step:
+        planned = _kernel("paged_attention", cache, q.shape[1])
+        assert planned, "only a kernel that passed its trial is planned for"
+        return planned(q, keys, values, batch.step)
+    out = q.new_empty(q.shape)
+    if batch.compiled:
+        batch.compiled.attend(q, keys, values, out)
+    for rows, attend in batch.groups:
+        out.index_copy_(0, rows, attend(q, keys, values))
+    return out
 
 
-def _choose_path(cache: KVCache, query_heads: int, span: Span) -> type[Path]:
-    if span.length <= in_place.MAX_LENGTH and cache.keys_transposed:
-        return in_place.InPlace
-    scores = span.length * span.context * query_heads // cache.kv_heads
-    return ByHead if sigmoid_attention.pays(cache.device, cache.dtype, scores) else Gathered
-
-
-def _prepare_and_attend(path: Path, group: Group, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _prepare_and_attend(path: Gathered, group: Group, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return path.prepare(group)(q, keys, values)

@@ -1,6 +1,8 @@
 """The plain path, for any device: gather a group's contexts from the cache and give them to torch's attention."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,8 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewise_kernels import cpu
-from tilewise_kernels.paged.groups import Group, Span
-from tilewise_kernels.paged.path import Attend, Path
+from tilewise_kernels.kv_cache import KVCache
+from tilewise_kernels.paged.groups import Group, Indices, Span, group_spans
+from tilewise_kernels.transfer import upload
+
+# From a batch's queries and a layer's keys and values to the results of one group's rows.
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Torch computes the scores that a mask hides, so a long span goes in pieces, each without the keys that follow it.
 _MAX_LENGTH = 512
@@ -18,8 +24,15 @@ _MAX_LENGTH = 512
 _MASK_ALIGNMENT = 16
 
 
-class Gathered(Path):
+@dataclass(frozen=True)
+class Gathered:
+    cache: KVCache
+    query_heads: int
+    workspace: int  # the bytes that one group may use
+
     def groups(self, spans: list[Span]) -> list[Group]:
+        """Share out the tokens of `spans` among groups that fit the workspace."""
+
         def pieces(span: Span) -> list[Span]:
             fitting = self.workspace // 4 // self._query_bytes(1, span.context)
             return list(span.split(min(max(fitting, 1), _MAX_LENGTH)))
@@ -27,9 +40,13 @@ class Gathered(Path):
         def cost(length: int, context: int) -> int:
             return self._query_bytes(length, context) + self.cache.kv_heads * self._head_bytes(context)
 
-        return self._group_by_cost((piece for span in spans for piece in pieces(span)), cost)
+        # Padding is worth as many bytes as the device gets through in the time that one more group's calls take.
+        slack = 2**19 if self.cache.device.type == "cpu" else 2**26
+        grouped = group_spans((piece for span in spans for piece in pieces(span)), cost, self.workspace, slack)
+        return [Group(members, self.cache.block_size) for members in grouped]
 
     def prepare(self, group: Group) -> Attend:
+        """Do the part of a group's work that is the same in every layer."""
         kv_heads, dtype, width = self.cache.kv_heads, self._dtype, _aligned(group.context)
         slots, tokens = (tuple(map(self._upload, pair)) for pair in (group.slots(width), group.tokens()))
         index = np.minimum(np.arange(group.length), group.lengths[:, None] - 1)
@@ -60,6 +77,7 @@ class Gathered(Path):
         return attend
 
     def prepared_bytes(self, length: int, context: int) -> int:
+        """What `prepare` holds on to, for each span of a group."""
         return _aligned(context) * (length * self._sharing * self._dtype.itemsize + 16)
 
     @cached_property
@@ -70,6 +88,9 @@ class Gathered(Path):
     @property
     def _sharing(self) -> int:
         return self.query_heads // self.cache.kv_heads
+
+    def _upload(self, indices: Indices) -> Tensor:
+        return upload(torch.from_numpy(indices), self.cache.device)
 
     def _query_bytes(self, length: int, context: int) -> int:
         """A span's mask, and the copies of its queries and results."""
