@@ -7,19 +7,23 @@ from torch import Tensor
 
 from tilewise_kernels import onednn
 from tilewise_kernels.activations import activate
+from tilewise_kernels.llvm import dense
+from tilewise_kernels.llvm.functions import FUSED
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     """A linear layer's parameters, in a form that only `linear` reads."""
 
-    matrix: Tensor  # [out, in]
+    matrix: Tensor | dense.Product  # [out, in]
     bias: Tensor | None  # [out]
 
 
 def pack_weight(weight: Tensor, bias: Tensor | None) -> PackedWeight:
     """Prepare `weight`, [out, in], for `linear`. The result stands in for it: drop `weight` to hold one copy."""
     matrix = weight.detach()
+    if dense.pays(matrix):
+        return PackedWeight(dense.Product(matrix, bias), None)
     if onednn.supports(weight.device, weight.dtype):
         matrix = onednn.pack(matrix)
     return PackedWeight(matrix, None if bias is None else bias.detach().contiguous())
@@ -30,7 +34,11 @@ def linear(x: Tensor, weight: PackedWeight, activation: str | None = None, resid
     if activation is not None and residual is not None:
         raise ValueError(f"linear got both the activation {activation!r} and a residual; pass at most one")
     matrix, bias = weight.matrix, weight.bias
-    if not matrix.is_mkldnn:
+    if isinstance(matrix, dense.Product):
+        if activation is None or activation in FUSED:
+            return matrix(x, activation, residual)
+        y = matrix(x, None, None)
+    elif not matrix.is_mkldnn:
         y = F.linear(x, matrix, bias)
     elif residual is not None:
         return onednn.product_plus(x, matrix, bias, residual)

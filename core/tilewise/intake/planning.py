@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewise.contract.errors import InputError
+from tilewise.contract.geometry import Size
 from tilewise.contract.plan import ImageEmbeddings, ImagePlan, Options, Slot
 from tilewise.contract.spec import ModelSpec
 from tilewise.intake import embeddings
@@ -49,17 +50,18 @@ class Planner:
         self.processor = spec.processor
         self._widths = [width for width in (spec.decoder.row_width, spec.feature_width) if width]
         self._defaults = defaults or {}
-        # A request may ask for the checkpoint's own settings even where the engine's are cheaper.
-        choices = dict.fromkeys([self.options(None), self.processor.options_type()])
-        plans = [
-            (size, options, self.processor.plan(size, Slot(0, 1, options)))
-            for options in choices
-            for size in self.processor.dummy_sizes(options)
-        ]
+        asked, own = (self._dummy_plans(options) for options in (self.options(None), self.processor.options_type()))
+        # A request may undo the engine's options, unless that takes larger tiles and so more memory in a step.
+        areas = [max(tile.area for *_, plan in plans for tile in plan.tiles) for plans in (asked, own)]
+        plans = asked + own if self._defaults and areas[1] <= areas[0] else asked
         self.dummies = [(size, options, plan.patches(self.processor.patch_size)) for size, options, plan in plans]
         self.most_rows = max(plan.rows for *_, plan in plans)
         self.most_patches = max(sum(patches) for *_, patches in self.dummies)
         self.largest_tile = max(max(patches) for *_, patches in self.dummies)
+
+    def _dummy_plans(self, options: Options) -> list[tuple[Size, Options, ImagePlan]]:
+        slot = Slot(0, 1, options)
+        return [(size, options, self.processor.plan(size, slot)) for size in self.processor.dummy_sizes(options)]
 
     def rows_for(self, patches: int) -> int:
         """About how many rows of features so many patches become."""

@@ -44,6 +44,14 @@ def container_room(root: Path) -> Iterator[int]:
                 yield int(limit) - used
 
 
+def keep_freed_memory() -> None:
+    """Spares a CPU step the page faults of fresh memory for each of its large temporaries.
+
+    glibc gives large blocks back to the system at once, but raises its idea of large to any that it has seen freed.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8)
+
+
 def peak_during(device: torch.device, work: Callable[[], None]) -> int:
     """The most bytes that `work` held at once."""
     if device.type == "cuda":

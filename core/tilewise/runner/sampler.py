@@ -76,18 +76,24 @@ class Drawn:
 @torch.inference_mode()
 def sample(logits: Tensor, rows: list[int], draws: Sequence[Draw]) -> Drawn:
     """One draw from each of these rows of `logits`, float32 `[rows or more, vocabulary]`, which is left unchanged."""
-    logits = logits if len(rows) == len(logits) else logits[upload(rows, logits.device)]
+    logits = _some(logits, rows)
     adjusted = _restrict(_adjust(logits, draws), draws)
-    best, tokens = adjusted.max(-1)
+    # On a CPU, numpy's search is vectorised and torch's is not.
+    tokens = torch.from_numpy(adjusted.numpy().argmax(-1)) if adjusted.is_cpu else adjusted.argmax(-1)
+    best = adjusted.gather(1, tokens[:, None])
     if rows := [row for row, draw in enumerate(draws) if not draw.params.greedy]:
-        index = upload(rows, logits.device)
-        weights = _weights(adjusted[index] - best[index, None], [draws[row].params for row in rows])
-        tokens[index] = _race(weights, [draws[row].entropy for row in rows])
+        weights = _weights(_some(adjusted, rows) - _some(best, rows), [draws[row].params for row in rows])
+        tokens[upload(rows, logits.device)] = _race(weights, [draws[row].entropy for row in rows])
     scores = None
     if rows := [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]:
-        index = upload(rows, logits.device)
-        scores = Scores.of(logits[index], tokens[index], max(draws[row].params.logprobs or 0 for row in rows))
-    return Drawn(tokens, best.isfinite(), scores, rows)
+        top = max(draws[row].params.logprobs or 0 for row in rows)
+        scores = Scores.of(_some(logits, rows), _some(tokens, rows), top)
+    return Drawn(tokens, best[:, 0].isfinite(), scores, rows)
+
+
+def _some(values: Tensor, rows: list[int]) -> Tensor:
+    """These rows, which are in ascending order."""
+    return values if len(rows) == len(values) else values.index_select(0, upload(rows, values.device))
 
 
 def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -146,6 +152,8 @@ def _weights(logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
     if any(p.top_k > 0 or p.top_p < 1 for p in params):
         top_k = upload([[p.top_k if 0 < p.top_k < vocabulary else vocabulary] for p in params], logits.device)
         floor = kernels.cutoff(weights, floor, top_k, top_p)
+    elif not any(p.min_p for p in params):
+        return weights
     return weights.masked_fill_(weights < floor, 0)
 
 

@@ -56,6 +56,7 @@ class Shard:
         self._spec, self._context, self._config = spec, context, spec.decoder
         self.model = Model(spec, context, group.rank)
         self.weight_bytes, self._weight_names = load_checkpoint(self.model, checkpoint, spec, args, self.dtype, device)
+        memory.keep_freed_memory()
         self.adapters = Adapters(self.model)
         self._heads, self._kv_heads = map(len, group.rank.heads(spec.decoder.heads, spec.decoder.kv_heads))
         self._scale, self._shift = (values.to(device) for values in spec.processor.hf.normalization())

@@ -1,4 +1,5 @@
 import weakref
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers.activations import ACT2FN
 
 import tilewise_kernels as kernels
 from tilewise_kernels import cpu, onednn
+from tilewise_kernels.llvm import dense
 
 x86_only = pytest.mark.skipif(not cpu.is_x86(), reason="oneDNN is used on x86-64 only")
 
@@ -21,17 +23,18 @@ def unchecked():
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
 @given(
-    rows=st.sampled_from([0, 1, 2, 31, 65]),
+    rows=st.sampled_from([0, 1, 2, 7, 31, 65, 203]),
     inputs=st.sampled_from([1, 3, 64, 147]),
     outputs=st.sampled_from([1, 17, 64, 130]),
     biased=st.booleans(),
     then=st.sampled_from([None, "residual", *kernels.ACTIVATIONS]),
     strided=st.booleans(),
-    packed=st.booleans(),
+    packed=st.sampled_from([None, "default", "oneDNN"]),
+    threads=st.integers(1, 5),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
 )
 def test_linear_is_the_product_then_the_activation_or_the_residual(
-    rows, inputs, outputs, biased, then, strided, packed, dtype
+    rows, inputs, outputs, biased, then, strided, packed, threads, dtype
 ):
     generator = torch.Generator().manual_seed(0)
 
@@ -42,13 +45,15 @@ def test_linear_is_the_product_then_the_activation_or_the_residual(
     x, weight, residual = noise(rows, inputs), noise(outputs, inputs, scale=inputs**-0.5), noise(rows, outputs)
     bias = noise(outputs) if biased else None
     before = x.clone(), residual.clone()
-    prepared = kernels.pack_weight(weight, bias) if packed else kernels.PackedWeight(weight, bias)
+    with patch.object(dense, "pays", dense.pays if packed == "default" else lambda weight: False):
+        prepared = kernels.pack_weight(weight, bias) if packed else kernels.PackedWeight(weight, bias)
 
     exact = x.double() @ weight.double().T + (bias if biased else 0)
-    if then == "residual":
-        got, exact = kernels.linear(x, prepared, residual=residual), exact + residual
-    else:
-        got, exact = kernels.linear(x, prepared, then), ACT2FN[then or "linear"](exact)
+    with patch.object(dense, "threads_for", lambda work: threads):
+        if then == "residual":
+            got, exact = kernels.linear(x, prepared, residual=residual), exact + residual
+        else:
+            got, exact = kernels.linear(x, prepared, then), ACT2FN[then or "linear"](exact)
 
     assert got.dtype == dtype
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
@@ -76,7 +81,7 @@ def test_weights_are_packed_and_their_plain_memory_is_let_go(dtype):
     memory = weakref.ref(weight.untyped_storage())
     packed = kernels.pack_weight(weight, None)
     del weight
-    assert packed.matrix.is_mkldnn
+    assert not isinstance(packed.matrix, torch.Tensor) or packed.matrix.is_mkldnn
     assert memory() is None
 
 

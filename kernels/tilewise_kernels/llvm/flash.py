@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm.compiler import kernel, target
-from tilewise_kernels.llvm.functions import exp2
+from tilewise_kernels.llvm.functions import exp2, multiply_pairs
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _CHUNK = 64  # keys whose scores are held at once
@@ -202,10 +202,7 @@ class _Tile:
         return [[total.get() for total in row] for row in sums]
 
     def _multiply_add(self, total: Value, left: Value, right: Value) -> Value:
-        if self.per_unit == 1:
-            return total + left * right
-        pairs = (unit.cast("bitcast", "bfloat") for unit in (left, right))
-        return self.code.call(total, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
+        return total + left * right if self.per_unit == 1 else multiply_pairs(total, left, right)
 
     def _as_units(self, row: Pointer) -> Pointer:
         return row.view(torch.float32) if self.per_unit == 2 else row

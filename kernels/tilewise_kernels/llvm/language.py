@@ -136,10 +136,14 @@ class Pointer:
             value = nearest.where(value.equals(value), 0x7FC0).cast("trunc", "i16")
         self.address.code.lines.append(f"store {value}, {self.address}, align 1")
 
-    def prefetch(self) -> None:
+    def given(self) -> Value:
+        """Whether it is not null."""
+        return self.address.code.emit("i1", 0, f"icmp ne {self.address}, null")
+
+    def prefetch(self, level: int = 1) -> None:
         code = self.address.code
         code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        code.lines.append(f"call void @llvm.prefetch.p0({self.address}, i32 0, i32 3, i32 1)")
+        code.lines.append(f"call void @llvm.prefetch.p0({self.address}, i32 0, i32 {4 - level}, i32 1)")
 
 
 class Variable:
@@ -197,6 +201,15 @@ class Code:
     def buffer(self, length: int, dtype: torch.dtype = torch.float32) -> Pointer:
         """On the thread's stack."""
         return Pointer(self.reserve(f"[{length} x {_STORED[dtype]}]"), dtype)
+
+    @contextmanager
+    def heap(self, length: Value) -> Iterator[Pointer]:
+        """float32 memory of the thread's own, too large for its stack."""
+        line = self.constant(64, "i64")
+        memory = Pointer(self.call(self._frame.address, "aligned_alloc", line, length * 4), torch.float32)
+        yield memory
+        self.declarations.add("declare void @free(ptr)")
+        self.lines.append(f"call void @free({memory.address})")
 
     def range(self, stop: "Value | int", step: int = 1) -> Iterator[Value]:
         """A loop at run time. The Python loop over it has one turn."""

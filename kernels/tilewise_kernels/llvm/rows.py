@@ -1,13 +1,12 @@
 """The small operations between a decoder's products. In torch each is several calls, which cost more than the work."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from tilewise_kernels.llvm.compiler import kernel, threads_for
-from tilewise_kernels.llvm.functions import exp2
+from tilewise_kernels.llvm.functions import activated
 from tilewise_kernels.llvm.language import Code, Value, Variable
 
 _STRIDE = 64  # values in one turn of a loop
@@ -77,8 +76,7 @@ def _gated_silu(code: Code, dtype: torch.dtype, width: int) -> None:
     for row in _shared_rows(code, code.integer()):
         for column, length in _columns(code, width):
             gate, up = ((x + (row * 2 + half) * width + column).load(length) for half in range(2))
-            falling = exp2((gate * -math.log2(math.e)).at_most(127), torch.float32)
-            (out + row * width + column).store(gate * up / (falling + 1))
+            (out + row * width + column).store(activated(gate, "silu", torch.float32) * up)
 
 
 @kernel

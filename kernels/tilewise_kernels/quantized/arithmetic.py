@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from tilewise_kernels.llvm.functions import multiply_pairs
 from tilewise_kernels.llvm.language import Pointer, Value
 from tilewise_kernels.quantized.matrix import Coding
 
@@ -59,8 +60,7 @@ class Pairs(Floats):
         return [look_up(index.cast("bitcast", "i16")).cast("bitcast", "i32") for index in indices]
 
     def multiply(self, sums: Value, weights: Value, x: Pointer) -> Value:
-        pairs = (each.cast("bitcast", "bfloat") for each in (weights, x.view(torch.int32).load().repeat(self.lanes)))
-        return sums.code.call(sums, "llvm.x86.avx512bf16.dpbf16ps.512", sums, *pairs)
+        return multiply_pairs(sums, weights, x.view(torch.int32).load().repeat(self.lanes))
 
 
 @dataclass(frozen=True)

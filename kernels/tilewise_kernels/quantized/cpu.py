@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewise_kernels.llvm.compiler import DTYPES, Kernel, target, threads_for
+from tilewise_kernels.llvm.functions import FUSED
 from tilewise_kernels.quantized import tiled
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs, Quads
 from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish
@@ -43,7 +44,7 @@ class TiledProduct:
             raise ValueError(f"rows of {width} values, but the layer takes {self._inputs}")
         if x.dtype != self._dtype:
             return finish(self(x.to(self._dtype), activation).to(x.dtype), None, residual)
-        if activation is not None and activation not in tiled.FUSED:
+        if activation is not None and activation not in FUSED:
             return finish(self(x), activation, residual)
         out, rows = x.new_empty((*leading, self._outputs)), math.prod(leading)
         if residual is not None and (residual.shape != out.shape or residual.dtype != out.dtype):

@@ -1,20 +1,14 @@
 """The CPU's kernels. A tile is a few registers of outputs, and a span is a run of inputs that have one scale."""
 
-import math
-
 import torch
 
 from tilewise_kernels.llvm.compiler import kernel
-from tilewise_kernels.llvm.functions import exp2
+from tilewise_kernels.llvm.functions import activated
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Quads
 
 SPAN = 128  # inputs at most
 BLOCK = 96  # rows whose sums stay in the first cache, beside one span of a tile
-
-# Those of the form `x * sigmoid(x * (a + b * x**2))`, as `(a, b)`.
-_TANH = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
-FUSED = {"gelu_pytorch_tanh": _TANH, "gelu_new": _TANH, "silu": (1.0, 0.0), "quick_gelu": (1.702, 0.0)}
 
 
 @kernel
@@ -103,7 +97,7 @@ def product(
             y = (totals + row * tile).load(tile)
             if rounded:  # its weights have one scale for all spans
                 y = y * _scales(scales + own * tile, scale_dtype, tile)
-            y = _activate(y + (bias + own * tile).load(tile), activation, dtype)
+            y = activated(y + (bias + own * tile).load(tile), activation, dtype)
             for count, applies in [(tile, own < tiles - 1), (last, own.equals(tiles - 1))]:
                 with code.when(applies):
                     result = Variable(y.pick(range(count)))
@@ -142,10 +136,3 @@ def _scales(scales: Pointer, dtype: torch.dtype, lanes: int) -> Value:
         return scales.load(lanes)
     bits = scales.load(lanes).cast("bitcast", "i32")  # the language has no float16, so these came as bfloat16
     return (bits >> 3 & 0x0FFFE000 | bits & -(2**31)).cast("bitcast", "float") * 2.0**112
-
-
-def _activate(y: Value, activation: str | None, dtype: torch.dtype) -> Value:
-    if activation is None:
-        return y
-    linear, cubic = (-math.log2(math.e) * factor for factor in FUSED[activation])
-    return y / (exp2((y * (y * y * cubic + linear)).at_most(126), dtype) + 1)
