@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import gpu_models
+import real_sizes
 from gpu_jobs import MARK, ON_GPU
 
 HERE = Path(__file__).resolve().parent
@@ -72,7 +72,7 @@ def summary(jobs: dict[str, dict[str, Any]], models: list[str]) -> Iterator[str]
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the JSON file to write")
-    parser.add_argument("--models", nargs="+", choices=gpu_models.MODELS, default=list(gpu_models.MODELS))
+    parser.add_argument("--models", nargs="+", choices=real_sizes.MODELS, default=list(real_sizes.MODELS))
     parser.add_argument("--small", action="store_true", help="shrink the models and the loads, to try the script")
     args = parser.parse_args()
     if not (ON_GPU or args.small):
@@ -90,14 +90,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         mixed, large, answer = (2, 2, 4) if args.small else (256, 96, 128)
-        gpu_models.write_images(folder, mixed, large)
+        real_sizes.write_images(folder, mixed, large)
 
         def measure(job: str, model: str = "", limit: float = 180) -> None:
             record(f"{job} {model}".strip(), [HERE / "gpu_jobs.py", job, folder / model, folder, answer], limit)
 
         measure("ceilings")
         for model in args.models:
-            gpu_models.write_metadata(model, folder / model, small=args.small)
+            real_sizes.write_metadata(model, folder / model, small=args.small)
             measure("tilewise", model)
         if LAUNCHED in args.models:
             measure("save_weights", LAUNCHED)

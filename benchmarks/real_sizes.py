@@ -1,4 +1,4 @@
-"""The metadata of four models at their published sizes, with small tokenizers, and the images to ask them about."""
+"""The metadata of models at their published sizes, with small tokenizers, and the images to ask them about."""
 
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -95,6 +95,21 @@ def _pixtral() -> Description:
     return Description(config, tokenizer, files)
 
 
+def _qwenvl() -> Description:
+    """With the limit on pixels that its model card suggests."""
+    markers = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>", "image": "<|image_pad|>"}
+    tokenizer = testing.small_tokenizer(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *markers.values()])
+    config = {
+        "model_type": "qwen2_5_vl",
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in markers.items()},
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "vision_config": {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584},
+        **_sizes(3584, 18944, 28, 28, num_key_value_heads=4, vocab_size=152064, max_position_embeddings=32768),
+    }
+    pixels = {"patch_size": 14, "merge_size": 2, "min_pixels": 56**2, "max_pixels": 1280 * 28**2}
+    return Description(config, tokenizer, _files("Qwen2VLImageProcessor", pixels, "Qwen2_5_VLProcessor", {}))
+
+
 def _files(for_images: str, pixels: dict[str, Any], combined: str, settings: dict[str, Any]) -> dict[str, Any]:
     return {
         "preprocessor_config.json": {"image_processor_type": for_images, **pixels},
@@ -103,6 +118,7 @@ def _files(for_images: str, pixels: dict[str, Any], combined: str, settings: dic
 
 
 MODELS = {"LLaVA-1.5-7B": _llava, "InternVL2-8B": _internvl, "MiniCPM-V-2.6": _minicpmv, "Pixtral-12B": _pixtral}
+FAMILIES = MODELS | {"Qwen2.5-VL-7B": _qwenvl}
 
 
 def write_metadata(name: str, folder: Path, *, small: bool) -> Path:
@@ -113,16 +129,24 @@ def write_metadata(name: str, folder: Path, *, small: bool) -> Path:
     return testing.save_metadata(folder, config, model.tokenizer, model.files)
 
 
+def write_tower(name: str, folder: Path) -> Path:
+    """The real vision tower before a small decoder."""
+    model = FAMILIES[name]()
+    config = testing.shrink(model.config, model.tokenizer, width=512)
+    config["vision_config"] = model.config["vision_config"] | {"out_hidden_size": 512}
+    return testing.save_metadata(folder, config, model.tokenizer, model.files)
+
+
 def write_images(folder: Path, mixed: int, large: int) -> None:
     """Every eight of the mixed ones have the same sizes, so a part of them is a fair sample of the whole."""
     sizes = {f"mixed-{index:03}": _MIXED[index % len(_MIXED)] for index in range(mixed)}
     sizes |= {f"large-{index:03}": (4000, 3000) for index in range(large)}
     with ThreadPoolExecutor() as threads:
-        for name, data in zip(sizes, threads.map(_jpeg, sizes.values(), range(len(sizes))), strict=True):
+        for name, data in zip(sizes, threads.map(jpeg, sizes.values(), range(len(sizes))), strict=True):
             (folder / f"{name}.jpg").write_bytes(data)
 
 
-def _jpeg(size: tuple[int, int], seed: int) -> bytes:
+def jpeg(size: tuple[int, int], seed: int) -> bytes:
     """Enlarged noise, which compresses about as a photograph does. No two tiles are equal."""
     noise = np.random.default_rng(seed).integers(0, 256, (size[1] // 8, size[0] // 8, 3), np.uint8)
     Image.fromarray(noise).resize(size, Image.Resampling.BILINEAR).save(file := io.BytesIO(), "JPEG", quality=85)
