@@ -115,6 +115,22 @@ def test_a_list_from_strangers_can_be_kept_to_named_hosts(batch, host):
     assert "not public" in results["row-1"]["error"]["message"]
 
 
+def test_a_list_from_strangers_cannot_climb_out_of_its_folder_in_a_store(batch):
+    fsspec.filesystem("memory").pipe("/climbing/in/list.csv", b"id,image\na,../1.png\n")
+    _, results = batch("memory://climbing/in/list.csv", "--allowed-media-domains", "*")
+    assert "beside the input" in results["a"]["error"]["message"]
+
+
+def test_a_name_that_begins_with_a_tilde_is_a_name(batch, photos, expected, tmp_path):
+    (tmp_path / "in" / "~").mkdir(parents=True)
+    for name in ("~/a.png", "~b.png"):
+        shutil.copy(photos / "1.png", tmp_path / "in" / name)
+    for source in (tmp_path / "in", [{"image": "in/~b.png"}, {"image": "~c.png"}]):
+        shutil.copy(photos / "1.png", tmp_path / "~c.png")
+        assert [line.get("text") for line in batch(source)[1].values()] == [expected(1).strip()] * 2
+        (tmp_path / "results.jsonl").unlink()
+
+
 def test_a_schema_gives_parsed_answers_and_a_cut_one_is_an_error(batch, photos, tmp_path, capsys):
     schema, output = tmp_path / "schema.json", tmp_path / "results.jsonl"
     schema.write_text(json.dumps({"type": "nonsense"}))

@@ -42,6 +42,16 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_rows(rows, text):
     assert rows(text) == ROWS
 
 
+def test_a_cell_that_reads_like_a_columns_name_is_not_taken_for_the_header(rows):
+    from_pandas = ",id,url,kind\n0,a,1.png,scan\n1,b,2.png,image\n2,c,3.png,file\n"
+    for title in ("", ",,,Images\n"):
+        assert [row[:2] for row in rows(title + from_pandas)] == [
+            ("a", ("1.png",)),
+            ("b", ("2.png",)),
+            ("c", ("3.png",)),
+        ]
+
+
 def test_a_legacy_encoding_is_never_guessed_and_an_archive_is_read(rows):
     with pytest.raises(ValueError, match=r"line 2 is not in utf-8.*--encoding cp1252"):
         rows(CSV.encode("cp1252"))

@@ -59,6 +59,14 @@ def test_a_retry_that_is_stopped_halfway_loses_nothing_and_runs_only_failed_rows
     assert job.output.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_retry_may_have_only_the_failed_rows_as_its_input(job):
+    job.failing = {"1"}
+    job.run()
+    job.failing = set()
+    job.write("1,mended.png")
+    assert (job.run(retry_failed=True).failed, job.asked, job.ids()) == (0, ["1"], IDS)
+
+
 def test_error_lines_survive_a_retry_whose_model_does_not_load(job):
     job.failing = {"1"}
     job.run()

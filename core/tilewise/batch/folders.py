@@ -17,8 +17,8 @@ def folder_rows(files: AbstractFileSystem, root: str) -> Iterator[Question]:
     for path, size in _local(root) if isinstance(files, LocalFileSystem) else _stored(files, root):
         name = PurePosixPath(path).relative_to(root)
         if name.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in name.parts):
-            # Left bare, a name such as `data:1.png` would be taken for a URL.
-            image = f"./{name}" if ":" in name.parts[0] else str(name)
+            # Left bare, a name such as `data:1.png` would be taken for a URL, and `~/1.png` for one at home.
+            image = f"./{name}" if ":" in name.parts[0] or name.parts[0].startswith("~") else str(name)
             yield Question(id=str(name), place=str(name), digest=digest(size), images=(image,))
 
 

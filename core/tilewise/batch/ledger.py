@@ -33,8 +33,9 @@ class Ledger:
 
     def compare(self, results: Results, settings: Json, *, retry_failed: bool) -> None:
         """Takes note of the results so far, and refuses those that this job would not have given."""
-        strays = 0
+        strays, shares_rows = 0, False
         for stored in results:
+            shares_rows = shares_rows or self._find(stored.id) is not None
             if stored.failed and retry_failed:
                 self.retried += 1
                 continue
@@ -44,7 +45,7 @@ class Ledger:
                 self.failed += stored.failed
             else:
                 strays += 1
-        if strays and not self.answered:
+        if strays and not shares_rows:
             raise ValueError(f"{results.name} has the results of another input; choose another output")
         if strays:
             logger.warning("%s keeps %d results whose rows are no longer in the input", results.name, strays)

@@ -5,13 +5,10 @@ import posixpath
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote, urlsplit
 from urllib.request import url2pathname
 
-import aiohttp
 import fsspec
-from yarl import URL
 
 from tilewise.contract.errors import InputError
 from tilewise.intake.intake import Intake
@@ -26,36 +23,30 @@ _HTTP = re.compile("https?://", re.IGNORECASE)
 
 class OwnMedia(Media):
     def __init__(self, intake: Intake, args: RequestArgs, base: str) -> None:
-        super().__init__(intake, args)
-        self._base, self._readers = base, ThreadPoolExecutor(64, "tilewise-stores")
-        if not args.allowed_media_domains:
-            self._fetcher = _AnyHost(args)
+        self._base, self._guarded, self._limit = base, bool(args.allowed_media_domains), args.max_request_bytes
+        self._readers = ThreadPoolExecutor(64, "tilewise-stores")
+        super().__init__(intake, args, Fetcher(args, any_host=not self._guarded))
 
     async def __aexit__(self, *error: object) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
         await super().__aexit__(*error)
 
-    async def _read(self, url: str, ticket: Ticket) -> Any:
+    async def read(self, url: str, ticket: Ticket) -> bytes | Path:
         """A local file stays a path, so that a row that waits does not hold its bytes."""
         if url[:7].lower() == "file://":
             return Path(url2pathname(urlsplit(url).path))
         if not _URL.match(url):
             if not _URL.match(self._base):
-                return Path(self._base, Path(url).expanduser())
+                return Path(self._base, posixpath.expanduser(url))  # Path's raises on a name such as ~a.png
             url = posixpath.join(self._base, quote(url) if _HTTP.match(self._base) else url.removeprefix("./"))
         if _HTTP.match(url):
-            return await super()._read(url, ticket)
-        if self._args.allowed_media_domains and ("::" in url or not url.startswith(f"{self._base}/")):
+            return await super().read(url, ticket)
+        if self._guarded and ("::" in url or ".." in url.split("/") or not url.startswith(f"{self._base}/")):
             # ftp://, and fsspec's chains such as zip://a::http://b, would reach any host.
             raise InputError(f"{url[:100]!r}: with --allowed-media-domains, a URL is http, https or beside the input")
-        data = await asyncio.wrap_future(self._readers.submit(_read_stored, url, self._args.max_request_bytes))
+        data = await asyncio.wrap_future(self._readers.submit(_read_stored, url, self._limit))
         ticket.charge(len(data))
         return data
-
-
-class _AnyHost(Fetcher):
-    def _session_for(self, url: URL) -> aiohttp.ClientSession:
-        return self._trusting if url.scheme in ("http", "https") and url.host else super()._session_for(url)
 
 
 def _read_stored(url: str, limit: int) -> bytes:

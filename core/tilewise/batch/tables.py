@@ -32,9 +32,9 @@ def csv_rows(lines: Iterator[str], args: InputArgs) -> Iterator[Row]:
         for index, line in enumerate(head)
         for delimiter in _DELIMITERS
     ]
-    # A title above the header may be a column's name too, as "Images", so the widest candidate wins.
+    # A title above the header, or a cell below it, may be a column's name too. The first of the widest wins.
     headers = [split for split in splits if _image_columns(split[2], args)] or splits or [(0, ",", [])]
-    index, delimiter, names = max(headers, key=lambda split: sum(map(bool, split[2])))
+    index, delimiter, names = max(headers, key=lambda split: _width(split[2]))
     columns = _Columns.among(names, args)
     return columns.rows(_csv_records(chain(head[index + 1 :], lines), delimiter, names, index + 2))
 
@@ -48,6 +48,12 @@ def jsonl_rows(lines: Iterator[str], args: InputArgs) -> Iterator[Row]:
     if "body" in names and ("custom_id" in names or "method" in names):
         return (_call(number, record) for number, record in enumerate(chain(head, records), 1))
     return _Columns.among(names, args).rows(chain(head, records))
+
+
+def _width(cells: Sequence[str]) -> int:
+    """A header's first columns may have no name, as pandas' index. A title is one cell, wherever it stands."""
+    filled = [number for number, cell in enumerate(cells, 1) if cell]
+    return filled[-1] if len(filled) > 1 else len(filled)
 
 
 def _csv_records(lines: Iterable[str], delimiter: str, names: Sequence[str], first: int) -> Iterator[_Record]:

@@ -23,7 +23,9 @@ _HEADERS = {"User-Agent": "tilewise", "Accept": "image/*", "Accept-Encoding": "i
 class Fetcher:
     """An async context manager. The caller bounds the time, and the ticket bounds the bytes."""
 
-    def __init__(self, args: RequestArgs) -> None:
+    def __init__(self, args: RequestArgs, *, any_host: bool = False) -> None:
+        """`any_host` is for URLs that the operator wrote, which may name private hosts."""
+        self._any_host = any_host
         self._allowed = {_normal(host) for host in args.allowed_media_domains or ["*"]}
         self._max_redirects = args.max_media_redirects
         self._stack = AsyncExitStack()
@@ -76,7 +78,7 @@ class Fetcher:
     def _session_for(self, url: URL) -> aiohttp.ClientSession:
         if url.scheme not in ("http", "https") or not url.host:
             raise InputError("the URL, or one that it redirects to, is not http or https with a host")
-        if _normal(url.host) in self._allowed - {"*"}:
+        if self._any_host or _normal(url.host) in self._allowed - {"*"}:
             return self._trusting
         if "*" not in self._allowed:
             raise InputError(f"the host {url.host[:255]!r} is not among --allowed-media-domains; send a data URL")

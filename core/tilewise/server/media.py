@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Self, TypeVar
 
 from tilewise.contract.errors import InputError
@@ -23,10 +24,10 @@ _FETCHES_AT_ONCE = 8  # for one request
 
 
 class Media:
-    """An async context manager."""
+    """An async context manager. A subclass reaches other sources by overriding `read`."""
 
-    def __init__(self, intake: Intake, args: RequestArgs) -> None:
-        self._intake, self._args, self._fetcher = intake, args, Fetcher(args)
+    def __init__(self, intake: Intake, args: RequestArgs, fetcher: Fetcher) -> None:
+        self._intake, self._args, self._fetcher = intake, args, fetcher
         self._threads = ThreadPoolExecutor(2, "tilewise-media")
 
     async def __aenter__(self) -> Self:
@@ -47,6 +48,17 @@ class Media:
         files = await self._read_all(urls, ticket) if urls else {}
         return [await self._image(part, files) for part in parts]
 
+    async def read(self, url: str, ticket: Ticket) -> bytes | Path:
+        """The file that any URL but a data URL names. Its bytes are charged to the ticket."""
+        try:
+            if len(url) > 8192 or not re.match("(https?|file)://", url, re.IGNORECASE):
+                raise InputError("an image URL is a data URL, or http, https or file in at most 8,192 characters")
+            if url[:4].lower() == "file":
+                return await read_local(url, self._args.allowed_local_media_path, ticket)
+            return await self._fetcher.fetch(url, ticket)
+        except InputError as error:
+            raise InputError(f"{url[:100]!r}: {error}") from None
+
     async def heavy(self, work: Callable[..., T], *arguments: object) -> T:
         """Runs work on whole images: few at a time, to bound memory, and away from the threads of intake."""
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
@@ -58,7 +70,7 @@ class Media:
                 "scale it down or raise --max-image-pixels"
             )
 
-    async def _image(self, part: Part, files: Mapping[str, bytes]) -> object:
+    async def _image(self, part: Part, files: Mapping[str, bytes | Path]) -> object:
         if part.image_url is None:
             assert part.image_embeds is not None
             if not self._args.enable_mm_embeds:
@@ -68,13 +80,13 @@ class Media:
         image = url if _is_data_url(url) else files[url]
         return LowDetail(image) if (part.detail or part.image_url.detail) == "low" else image
 
-    async def _read_all(self, urls: set[str], ticket: Ticket) -> dict[str, bytes]:
-        files: dict[str, bytes] = {}
+    async def _read_all(self, urls: set[str], ticket: Ticket) -> dict[str, bytes | Path]:
+        files: dict[str, bytes | Path] = {}
 
         async def read_next() -> None:
             while urls:
                 url = urls.pop()
-                files[url] = await self._read(url, ticket)
+                files[url] = await self.read(url, ticket)
 
         try:
             async with asyncio.timeout(self._args.media_timeout), asyncio.TaskGroup() as group:
@@ -88,16 +100,6 @@ class Media:
                 "send data URLs or raise --media-timeout"
             ) from None
         return files
-
-    async def _read(self, url: str, ticket: Ticket) -> bytes:
-        try:
-            if len(url) > 8192 or not re.match("(https?|file)://", url, re.IGNORECASE):
-                raise InputError("an image URL is a data URL, or http, https or file in at most 8,192 characters")
-            if url[:4].lower() == "file":
-                return await read_local(url, self._args.allowed_local_media_path, ticket)
-            return await self._fetcher.fetch(url, ticket)
-        except InputError as error:
-            raise InputError(f"{url[:100]!r}: {error}") from None
 
 
 def _is_data_url(url: str) -> bool:

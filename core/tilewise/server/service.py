@@ -8,6 +8,7 @@ from contextlib import aclosing
 from tilewise.async_llm import AsyncLLM
 from tilewise.outputs import RequestOutput
 from tilewise.server.admission import Admission, Ticket
+from tilewise.server.fetch import Fetcher
 from tilewise.server.media import Media
 from tilewise.server.metrics import Metrics, Stopwatch
 from tilewise.server.options import RequestArgs
@@ -21,7 +22,7 @@ class Service:
 
     def __init__(self, llm: AsyncLLM, args: RequestArgs) -> None:
         self._llm, self._started = llm, int(time.time())
-        self.admission, self.media = Admission(args), Media(llm.intake, args)
+        self.admission, self.media = Admission(args), Media(llm.intake, args, Fetcher(args))
         self.translator = Translator(llm, args, self.media)
         self.metrics = Metrics(self.translator.model(None), llm.stats, self.admission)
 
