@@ -25,9 +25,11 @@ from typing import Any
 import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from torch import Tensor
 
 from tilewise import LLM, SamplingParams, testing
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from small_internvl import save_internvl
 
 CHAT = "/v1/chat/completions"
 TOLERANCE = 1e-3  # of a float32 log-probability
@@ -36,27 +38,6 @@ SIZES = [(150, 100), (160, 120), (100, 150), (120, 160), (64, 64), (1, 1), (200,
 MIB = 2**20
 
 Json = dict[str, Any]
-
-
-def save_internvl(folder: Path) -> Path:
-    """The published grids of up to 12 tiles and a thumbnail, with tiles of 112 pixels and 16 rows."""
-    tokenizer = testing.small_tokenizer(["<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>"])
-    config = {
-        "model_type": "internvl_chat",
-        "vision_config": {"image_size": 112, "patch_size": 14},
-        "llm_config": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "max_position_embeddings": 2048},
-        "template": "Hermes-2",
-        "force_image_size": 112,
-        "dynamic_image_size": True,
-        "max_dynamic_patch": 12,
-        "use_thumbnail": True,
-        "ps_version": "v2",
-    }
-
-    def edit(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: w[None] if name.endswith("position_embedding") else w for name, w in weights.items()}
-
-    return testing.save_checkpoint(folder, testing.shrink(config, tokenizer), tokenizer, edit=edit)
 
 
 @contextmanager
@@ -234,7 +215,7 @@ def main() -> int:
     flags += ["--mm-processor-cache-gb=0", "--no-enable-prefix-caching"] if arguments.no_caches else []
     flags += [] if arguments.no_caches else ["--mm-processor-cache-gb=0.03"]
     with TemporaryDirectory() as scratch:
-        folder = save_internvl(Path(scratch))
+        folder = save_internvl(Path(scratch), tile=112)
         questions = make_questions(folder, arguments.questions)
         with server_process(str(folder), *flags) as (server, url):
             report = asyncio.run(soak(url, server, questions, arguments.requests, arguments.clients))

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from small_internvl import save_internvl
 from tilewise import AsyncLLM
 from tilewise.runner.runner import Runner
 
-from .harness import PATIENCE, save_internvl, server_thread
+from .harness import PATIENCE, server_thread
 
 
 @pytest.fixture(scope="session")

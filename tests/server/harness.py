@@ -1,4 +1,4 @@
-"""A small checkpoint, request bodies, and servers on loopback."""
+"""Request bodies, and servers on loopback."""
 
 import base64
 import io
@@ -20,33 +20,7 @@ from tilewise.server.options import ServerArgs
 from tilewise.server.process import Server, bind
 
 CHAT = "/v1/chat/completions"
-ROWS_PER_TILE, WIDTH, CONTEXT = 16, 64, 2048
 PATIENCE = 60  # seconds after which a test that would hang fails
-
-
-def save_internvl(folder):
-    """Tiles have their real size, but few patches."""
-    tokenizer = testing.small_tokenizer(["<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>"])
-    config = {
-        "model_type": "internvl_chat",
-        "vision_config": {"image_size": 448, "patch_size": 56},
-        "llm_config": {
-            "architectures": ["Qwen2ForCausalLM"],
-            "model_type": "qwen2",
-            "max_position_embeddings": CONTEXT,
-        },
-        "template": "Hermes-2",
-        "force_image_size": 448,
-        "dynamic_image_size": True,
-        "max_dynamic_patch": 12,
-        "use_thumbnail": True,
-        "ps_version": "v2",
-    }
-
-    def edit(weights):
-        return {name: w[None] if name.endswith("position_embedding") else w for name, w in weights.items()}
-
-    return testing.save_checkpoint(folder, testing.shrink(config, tokenizer, width=WIDTH), tokenizer, edit=edit)
 
 
 def image_file(size=(64, 64), format="JPEG", seed=0):

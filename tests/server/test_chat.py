@@ -11,11 +11,12 @@ import openai
 import pillow_heif
 import pytest
 
+from small_internvl import CONTEXT, ROWS_PER_TILE
 from tilewise import SamplingParams
 from tilewise.server.protocol import Sampling
 from tilewise.testing import picture
 
-from .harness import CHAT, CONTEXT, ROWS_PER_TILE, body, chunks, data_url, image, image_file, refusal, user
+from .harness import CHAT, body, chunks, data_url, image, image_file, refusal, user
 
 SEVEN_TILES, THIRTEEN_TILES = image(image_file((300, 200))), image(image_file((400, 300)))
 
@@ -194,7 +195,16 @@ def test_a_request_that_cannot_be_served_is_a_400_that_says_why_before_any_strea
 
 def test_fields_that_ask_for_nothing_are_accepted(client):
     harmless = {"tools": [], "tool_choice": "none", "best_of": 1, "user": "u", "store": False, "audio": None}
-    assert client.tokens(**harmless) == client.tokens()
+    harmless |= {"prompt_cache_options": {"ttl": "30m"}, "verbosity": "medium", "spaces_between_special_tokens": False}
+    part = {"type": "text", "text": "Hello", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    assert client.tokens(part, **harmless) == client.tokens()
+
+
+def test_an_answer_may_be_sent_back_as_the_client_got_it(client, create):
+    message = create().choices[0].message
+    forms = [{"role": "assistant", "content": message.content}, message.model_dump() | {"reasoning_content": ""}]
+    plain, whole = (client.tokens(messages=[*user("Hello"), form, *user("And?")]) for form in forms)
+    assert whole == plain
 
 
 @pytest.mark.parametrize(

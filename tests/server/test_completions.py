@@ -1,9 +1,16 @@
 """/v1/completions, /tokenize and /detokenize."""
 
+import shutil
+
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
-from .harness import CONTEXT, ROWS_PER_TILE, chunks, image, image_file, refusal, user
+from small_internvl import CONTEXT, ROWS_PER_TILE
+from tilewise import AsyncLLM
+
+from .harness import chunks, image, image_file, refusal, server_thread, user
 
 
 @pytest.fixture
@@ -29,6 +36,21 @@ def test_token_ids_give_what_their_text_gives(client, complete):
     assert client.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": "the image 你好"}
     texts = [complete(prompt).json()["choices"][0]["text"] for prompt in ("the image 你好", tokens, [tokens])]
     assert len(set(texts)) == 1
+
+
+def test_add_special_tokens_decides_whether_the_start_token_is_added(tiny_folder, tmp_path, ports):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    start, token = next(iter(tokenizer.get_added_tokens_decoder().items()))
+    tokenizer.post_processor = TemplateProcessing(f"{token.content} $A", special_tokens=[(token.content, start)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    llm = AsyncLLM(folder, dtype="float32", device="cpu")
+    with server_thread(llm, ports) as client:
+        fields = {"prompt": "the cat", "max_tokens": 1, "return_token_ids": True}
+        answers = (client.post("/v1/completions", json=fields | {"add_special_tokens": add}) for add in (True, False))
+        added, bare = (answer.json()["choices"][0]["prompt_token_ids"] for answer in answers)
+    llm.shutdown()
+    assert added == [start, *bare]
 
 
 def test_echo_scores_the_prompt_as_generation_scored_it(complete):

@@ -12,10 +12,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from small_internvl import ROWS_PER_TILE, WIDTH
 from tilewise import LLM, InputError
 from tilewise.server.tensors import read_embeds
 
-from .harness import ROWS_PER_TILE, WIDTH, image, image_file, refusal
+from .harness import image, image_file, refusal
 
 ROWS = torch.randn(ROWS_PER_TILE, WIDTH, generator=torch.Generator().manual_seed(0))
 

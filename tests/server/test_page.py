@@ -5,7 +5,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from .harness import ROWS_PER_TILE, data_url, image_file, wait_until
+from small_internvl import ROWS_PER_TILE
+
+from .harness import data_url, image_file, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")

@@ -48,6 +48,25 @@ def test_the_model_may_come_first_and_the_default_host_is_loopback(parse):
     assert (engine.model, server.host, server.served_model_name) == ("DIR", "127.0.0.1", ["a", "b"])
 
 
+def test_vllms_short_flags_work_and_its_harmless_ones_change_nothing(parse, capsys):
+    harmless = (
+        "--swap-space 4 --enable-chunked-prefill --no-enable-log-requests --disable_log_requests --kv-cache-dtype auto "
+        "--mm-encoder-tp-mode data --pipeline-parallel-size=1 --chat-template-content-format openai"
+    )
+    spelt_out = parse("DIR --tensor-parallel-size 4 --data-parallel-size 2 --quantization awq")
+    assert parse(f"DIR -tp 4 -dp=2 -q awq {harmless}") == spelt_out
+    for flag in ("--kv-cache-dtype=fp8", "--pipeline-parallel-size=2", "--enable-auto-tool-choice"):
+        with pytest.raises(SystemExit):
+            parse(f"DIR {flag}")
+        assert flag.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_model_after_a_list_is_not_taken_for_a_key(parse, capsys):
+    assert main(["serve", "--api-key", "secret", "org/model"]) == 1
+    assert "put the model first" in capsys.readouterr().err
+    assert parse("org/model --api-key one two")[1].api_key == ["one", "two"]
+
+
 def test_mistakes_are_reported_before_the_model_loads(capsys, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, named in [
@@ -133,6 +152,14 @@ def test_a_device_that_is_lost_or_hangs_fails_every_client_and_the_process(folde
             refusal(client.get("/health"), 503)
         except httpx2.TransportError:
             assert server.wait(PATIENCE)
+        assert server.wait(PATIENCE) == 1
+
+
+def test_a_device_that_hangs_during_the_drain_does_not_keep_the_process(folder, ports, tmp_path):
+    flags = [folder, *SMALL, "--step-timeout=2", "--shutdown-timeout=0"]
+    prelude = FAULTY_DEVICE.format("import os; os.kill(os.getpid(), 15); time.sleep(1000)")
+    with server_process(tmp_path / "log", ports, *flags, prelude=prelude) as (server, client):
+        assert "shut down" in refusal(client.chat(n=3, max_tokens=1800), 503)
         assert server.wait(PATIENCE) == 1
 
 

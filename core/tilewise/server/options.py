@@ -45,8 +45,6 @@ class RequestArgs(BaseModel):
     """Accept image_embeds parts."""
     trust_request_chat_template: bool = False
     """Let a request bring its own chat_template. The sandbox does not bound a template's time or memory."""
-    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
-    """Has no effect: the template is probed."""
 
     def __init__(self, /, **options: Any) -> None:
         with explained(type(self), "server options", ValueError):
@@ -92,8 +90,6 @@ class ServerArgs(RequestArgs):
     """How much the web server logs."""
     disable_uvicorn_access_log: bool = False
     """Leave out the log line for each request."""
-    disable_log_requests: bool = False
-    """Has no effect: prompts and images are never logged."""
 
     @field_validator("api_key")
     @classmethod

@@ -42,13 +42,13 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> int:
         # uvicorn raises the signal again after draining, which would make a clean stop look like a kill.
         signal.signal(signal.SIGTERM, server.handle_exit)
         server.run([listener])
-    if server.lost:
-        stopping = threading.Thread(target=llm.shutdown, daemon=True)
-        stopping.start()
-        stopping.join(_LAST_WORDS_SECONDS)
+    stopping = threading.Thread(target=llm.shutdown, daemon=True)
+    stopping.start()
+    stopping.join(_LAST_WORDS_SECONDS if server.lost else args.step_timeout)
+    if server.lost or stopping.is_alive():
+        logger.error("exiting without waiting for the engine")
         logging.shutdown()
         os._exit(1)  # an ordinary exit would wait for the engine's thread, which may never return from the device
-    llm.shutdown()
     return 0
 
 
@@ -103,7 +103,7 @@ class Server(uvicorn.Server):
         if counter % (_KEEP_ALIVE_SECONDS * _TICKS_PER_SECOND) == 0:
             self._drop_idle_connections()
         if reason := self._loss():
-            logger.error("%s; exiting", reason)
+            logger.error("%s", reason)
             self.lost, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
             self._halt.set(reason)
         return self.lost or await super().on_tick(counter)

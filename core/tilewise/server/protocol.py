@@ -54,7 +54,7 @@ _PAYLOADS = {"input_text": "text", "input_image": "image_url"}
 
 
 class Part(Body):
-    ignored = ("uuid", "cache_control")
+    ignored = ("uuid", "cache_control", "prompt_cache_breakpoint")
 
     type: Literal["text", "input_text", "image_url", "input_image", "image_embeds"] | None = None
     text: str | None = None
@@ -78,7 +78,12 @@ def _as_parts(content: object) -> object:
 
 class Message(Body):
     ignored = ("name", "annotations", "parsed")
-    unsupported: ClassVar[_Values] = {"tool_calls": ([],)}
+    unsupported: ClassVar[_Values] = {
+        "tool_calls": ([],),
+        "refusal": ("",),
+        "reasoning": ("",),
+        "reasoning_content": ("",),
+    }
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Items[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = []
@@ -166,12 +171,13 @@ class Sampling(Body):
 class GenerationBody(Sampling, ModelBody):
     ignored = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"),
-        *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls", "guided_decoding_backend"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
+        *("guided_decoding_backend", "spaces_between_special_tokens"),
     )
     unsupported: ClassVar[_Values] = {
         "use_beam_search": (False,),
         "length_penalty": (1,),
-        "spaces_between_special_tokens": (True,),
+        "early_stopping": (False,),
     }
 
     stream: bool = False
@@ -195,6 +201,8 @@ class ChatBody(GenerationBody, Conversation):
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "reasoning_effort": ("none",),
+        "include_reasoning": (True,),
+        "verbosity": ("medium",),
         "echo": (False,),
     }
 
@@ -210,12 +218,13 @@ class ChatBody(GenerationBody, Conversation):
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[_Values] = {**GenerationBody.unsupported, "suffix": ("",), "add_special_tokens": (True,)}
+    unsupported: ClassVar[_Values] = {**GenerationBody.unsupported, "suffix": ("",)}
 
     prompt: str | Items[str] | Items[int] | Items[Items[int]]
     cache_salt: str | None = None
     logprobs: int | None = None
     echo: bool = False
+    add_special_tokens: bool = True
 
     @property
     def only_scores(self) -> bool:

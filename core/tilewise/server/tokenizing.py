@@ -3,7 +3,6 @@
 import asyncio
 
 from tilewise.async_llm import AsyncLLM
-from tilewise.contract.errors import InputError
 from tilewise.intake.images import ImageSource
 from tilewise.intake.planning import PlannedImage
 from tilewise.intake.prompts import checked_ids
@@ -13,8 +12,6 @@ from tilewise.server.media import Media
 from tilewise.server.protocol import DetokenizeBody, TokenizeBody
 from tilewise.server.replies import Json
 from tilewise.server.translate import Translator
-
-_MAX_CHARACTERS = 2_000_000
 
 
 class Tokenizing:
@@ -29,7 +26,7 @@ class Tokenizing:
             tokens = request.tokens
             images = [await self._describe(placed.image, body.return_tile_boxes) for placed in request.images]
         else:
-            tokens, images = await self._media.heavy(self._encode, body.prompt, body.add_special_tokens), []
+            tokens, images = await self._translator.encode(body.prompt, body.add_special_tokens is not False), []
         return {
             "count": len(tokens),
             "max_model_len": self._llm.max_model_len,
@@ -42,13 +39,6 @@ class Tokenizing:
         self._translator.model(body.model)
         tokens = checked_ids(body.tokens, len(self._llm.get_tokenizer()), "tokens")
         return {"prompt": await asyncio.to_thread(self._llm.intake.tokenizer.decode, tokens)}
-
-    def _encode(self, text: str, add_special_tokens: bool | None) -> list[int]:
-        """Unlike intake, this counts a text that is too long for the model."""
-        if len(text) > _MAX_CHARACTERS:
-            raise InputError(f"a prompt of {len(text):,} characters, but the limit is {_MAX_CHARACTERS:,}")
-        backend = self._llm.get_tokenizer().backend_tokenizer
-        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens is not False)[0].ids
 
     async def _describe(self, image: PlannedImage, with_boxes: bool) -> Json:
         size, plan = image.source.size, image.plan

@@ -18,6 +18,8 @@ from tilewise.server.options import RequestArgs
 from tilewise.server.protocol import ChatBody, CompletionBody, Conversation, Part
 from tilewise.server.sampling import sampling_params
 
+_MAX_CHARACTERS = 2_000_000
+
 
 class Translator:
     def __init__(self, llm: AsyncLLM, args: RequestArgs, media: Media) -> None:
@@ -46,7 +48,7 @@ class Translator:
             return [await self.prepare(await self.chat(body, ticket), params, body.model)]
         prompts = _prompts(body)
         self._check_answers(params.n * len(prompts))
-        return [await self.prepare(prompt, params, body.model) for prompt in prompts]
+        return [await self.prepare(await self._prompt(prompt, body), params, body.model) for prompt in prompts]
 
     async def chat(self, body: Conversation, ticket: Ticket) -> Chat:
         """Every message is built anew, so nothing reaches intake that was not checked here."""
@@ -77,18 +79,26 @@ class Translator:
                 self._media.check_size(placed.image.source.size)
         return request
 
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Unlike intake, this takes a text that is too long for the model."""
+        if len(text) > _MAX_CHARACTERS:
+            raise InputError(f"a prompt of {len(text):,} characters, but the limit is {_MAX_CHARACTERS:,}")
+        encode = self._llm.get_tokenizer().backend_tokenizer.encode_batch_fast
+        return await self._media.heavy(lambda: encode([text], add_special_tokens=add_special_tokens)[0].ids)
+
     def _check_answers(self, count: int) -> None:
         if count > self._args.max_n:
             message = f"{count} answers, but the limit is {self._args.max_n}; lower n or raise --max-n"
             raise ApiError(400, message, param="n")
 
+    async def _prompt(self, given: str | list[int], body: CompletionBody) -> Prompt:
+        if isinstance(given, str) and body.add_special_tokens:
+            return {"prompt": given, "cache_salt": body.cache_salt}
+        tokens = await self.encode(given, add_special_tokens=False) if isinstance(given, str) else given
+        return {"prompt_token_ids": tokens, "cache_salt": body.cache_salt}
 
-def _prompts(body: CompletionBody) -> list[Prompt]:
+
+def _prompts(body: CompletionBody) -> list[str | list[int]]:
     given: Any = body.prompt
     several = isinstance(given, list) and given and not isinstance(given[0], int)
-    return [
-        {"prompt": each, "cache_salt": body.cache_salt}
-        if isinstance(each, str)
-        else {"prompt_token_ids": each, "cache_salt": body.cache_salt}
-        for each in (given if several else [given])
-    ]
+    return given if several else [given]

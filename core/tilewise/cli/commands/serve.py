@@ -7,18 +7,54 @@ from tilewise.cli.flags import add_flags, given
 from tilewise.engine_args import EngineArgs
 from tilewise.server.options import ServerArgs
 
+_SHORT_FLAGS = {"-tp": "tensor_parallel_size", "-dp": "data_parallel_size", "-q": "quantization"}
+# vLLM's flags that cannot change an answer here.
+_IDLE_SWITCHES = (
+    *("--enable-chunked-prefill", "--disable-custom-all-reduce", "--disable-frontend-multiprocessing"),
+    *("--disable-mm-preprocessor-cache", "--enable-prompt-tokens-details", "--disable-fastapi-docs"),
+    *("--disable-log-requests", "--enable-log-requests"),
+)
+_IDLE_OPTIONS = {  # with the values that ask for nothing, or None if all do
+    **dict.fromkeys(["--swap-space", "--max-seq-len-to-capture", "--compilation-config", "--num-scheduler-steps"]),
+    **dict.fromkeys(["--mm-encoder-tp-mode", "--mm-processor-cache-type", "--max-cpu-loras", "--max-log-len"]),
+    "--chat-template-content-format": ("auto", "string", "openai"),
+    "--guided-decoding-backend": ("auto", "guidance", "xgrammar", "outlines"),
+    "--tokenizer-mode": ("auto", "hf"),
+    "--config-format": ("auto", "hf"),
+    "--kv-cache-dtype": ("auto",),
+    "--task": ("auto", "generate"),
+    "--runner": ("auto", "generate"),
+    "--pipeline-parallel-size": ("1",),
+    "--cpu-offload-gb": ("0",),
+}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a hub name or a folder; the same as --model")
     add_flags(parser, ServerArgs, "server")
     add_flags(parser, EngineArgs, "engine")
+    for flag, name in _SHORT_FLAGS.items():
+        text = f"The same as --{name.replace('_', '-')}."
+        parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, metavar="VALUE", help=text)
+    idle = parser.add_argument_group("accepted for vLLM's sake, with no effect")
+    for flag in _IDLE_SWITCHES:
+        idle.add_argument(flag, action=argparse.BooleanOptionalAction)
+    for flag, values in _IDLE_OPTIONS.items():
+        idle.add_argument(flag, choices=values, metavar=None if values else "ANY")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = given(arguments, EngineArgs)
+    options, server_options = given(arguments, EngineArgs), given(arguments, ServerArgs)
     if arguments.model_tag and options.setdefault("model", arguments.model_tag) != arguments.model_tag:
         raise ValueError(f"two models are given, {arguments.model_tag} and {options['model']}; give one")
-    engine_args, server_args = EngineArgs(**options), ServerArgs(**given(arguments, ServerArgs))
+    for name, value in server_options.items():
+        # `--api-key KEY MODEL` would serve the default model, to anyone who gives MODEL as the key.
+        if "model" not in options and isinstance(value, list) and len(value) > 1:
+            flag = f"--{name.replace('_', '-')}"
+            raise ValueError(
+                f"{flag} takes all {len(value)} words after it, and no model is given; put the model first"
+            )
+    engine_args, server_args = EngineArgs(**options), ServerArgs(**server_options)
 
     from tilewise.server.process import serve
 
