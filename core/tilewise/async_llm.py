@@ -6,10 +6,11 @@ import uuid
 import weakref
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from tilewise.contract.errors import EngineDeadError
+from tilewise.contract.errors import EngineDeadError, InputError
 from tilewise.engine.engine import Result
 from tilewise.engine.replicas import Replicas
 from tilewise.engine.stats import Stats
@@ -30,6 +31,7 @@ class AsyncLLM(Frontend):
     def __init__(self, model: str | Path = DEFAULT_MODEL, **options: Any) -> None:
         args = EngineArgs(model=model, **options)
         self._host = Replicas(args) if args.data_parallel_size > 1 else EngineThread(args)
+        self._streams: dict[str, _Stream] = {}
         self._stop = weakref.finalize(self, self._host.stop)
         super().__init__(args, self._host.intake)
 
@@ -65,21 +67,29 @@ class AsyncLLM(Frontend):
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields as `output_kind` says. A slow reader gets fewer, larger outputs and holds up no one."""
-        request = prompt if isinstance(prompt, Request) else await self.prepare(prompt, sampling_params, lora_request)
         request_id = uuid.uuid4().hex if request_id is None else request_id
-        kind, mailbox = request.params.output_kind, _Mailbox(request.params.output_kind)
-        whole: RequestOutput | None = None
-        self._host.add(request_id, request, mailbox.put)
+        if request_id in self._streams:
+            raise InputError(f"a request with the id {request_id!r} is already running")
+        stream = self._streams[request_id] = _Stream()
         try:
+            request = (
+                prompt if isinstance(prompt, Request) else await self.prepare(prompt, sampling_params, lora_request)
+            )
+            kind, mailbox = request.params.output_kind, _Mailbox(request.params.output_kind)
+            self._host.add(stream.key, request, mailbox.put)
+            if stream.aborted:  # during intake
+                self._host.abort(stream.key)
+            whole: RequestOutput | None = None
             while whole is None or not whole.finished:
                 delta = await mailbox.get()
                 if whole is None or kind is RequestOutputKind.DELTA:
-                    whole = delta
+                    whole, delta.request_id = delta, request_id
                 else:
                     whole.extend(delta)
                 yield whole.copy()
         finally:
-            self._host.abort(request_id, mailbox.put)
+            del self._streams[request_id]
+            self._host.abort(stream.key)
 
     def chat(
         self,
@@ -95,14 +105,22 @@ class AsyncLLM(Frontend):
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """The request's stream ends with the finish reason "abort"."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
-            self._host.abort(each)
+            if stream := self._streams.get(each):
+                stream.aborted = True
+                self._host.abort(stream.key)
+
+
+@dataclass
+class _Stream:
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # for the engine, since a caller may reuse an id at once
+    aborted: bool = False
 
 
 class _Mailbox:
     """From the engine's thread to a coroutine. Unread outputs merge into one."""
 
     def __init__(self, kind: RequestOutputKind) -> None:
-        self._streams = kind is not RequestOutputKind.FINAL_ONLY
+        self._streaming = kind is not RequestOutputKind.FINAL_ONLY
         self._loop, self._full, self._lock = asyncio.get_running_loop(), asyncio.Event(), threading.Lock()
         self._output: RequestOutput | None = None
         self._error: Exception | None = None
@@ -117,7 +135,7 @@ class _Mailbox:
                 self._output = result
             else:
                 self._output.extend(result)
-            if not self._signalled and (self._streams or not isinstance(result, RequestOutput) or result.finished):
+            if not self._signalled and (self._streaming or not isinstance(result, RequestOutput) or result.finished):
                 self._signalled = True
                 with suppress(RuntimeError):  # the reader's loop has closed
                     self._loop.call_soon_threadsafe(self._full.set)

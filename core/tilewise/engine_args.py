@@ -5,9 +5,25 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
-from tilewise.validation import explained
+from tilewise.validation import explained, without_harmless
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+# vLLM's options that change nothing here: with any value, or with one of those listed.
+HARMLESS: dict[str, tuple[object, ...] | None] = {
+    **dict.fromkeys(["use_tqdm_on_load", "enable_mm_embeds"]),
+    **dict.fromkeys(["enable_chunked_prefill", "disable_custom_all_reduce", "swap_space", "max_cpu_loras"]),
+    **dict.fromkeys(["mm_encoder_tp_mode", "mm_processor_cache_type", "compilation_config", "max_seq_len_to_capture"]),
+    **dict.fromkeys(["allowed_local_media_path", "fully_sharded_loras", "enable_tower_connector_lora"]),
+    "tokenizer_mode": ("auto", "hf", "mistral"),
+    "config_format": ("auto", "hf", "mistral"),
+    "kv_cache_dtype": ("auto",),
+    "runner": ("auto", "generate"),
+    "task": ("auto", "generate"),
+    "pipeline_parallel_size": (1,),
+    "cpu_offload_gb": (0, 0.0),
+}
 
 
 class EngineArgs(BaseModel):
@@ -23,8 +39,8 @@ class EngineArgs(BaseModel):
     """A hub name or a folder to take the tokenizer from, in place of the model's."""
     chat_template: str | Path | None = None
     """A Jinja template, or its file, in place of the model's."""
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
-    """dummy gives random weights."""
+    load_format: Literal["auto", "safetensors", "mistral", "bitsandbytes", "dummy"] = "auto"
+    """dummy gives random weights. The others mean auto: the format is found from the files."""
     dtype: Any = "auto"
     """auto, bfloat16, float16 or float32. auto is bfloat16 where the device has it natively."""
     quantization: str | None = None
@@ -93,7 +109,9 @@ class EngineArgs(BaseModel):
 
     def __init__(self, /, **options: Any) -> None:
         with explained(EngineArgs, "engine options", ValueError):
-            super().__init__(**options)
+            fields = EngineArgs.model_fields
+            unset = {name for name in fields.keys() - {"seed"} if options.get(name, ...) is None}
+            super().__init__(**{k: v for k, v in without_harmless(options, HARMLESS).items() if k not in unset})
 
 
 AsyncEngineArgs = EngineArgs

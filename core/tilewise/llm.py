@@ -111,7 +111,7 @@ class LLM(Frontend):
         return self._engine.stats()
 
     def shutdown(self) -> None:
-        """Stops the other ranks, if there are any. That also happens when the object is collected."""
+        """Ends the engine and any other ranks. That also happens when the object is collected."""
         self._engine.close()
 
     def reset_prefix_cache(self) -> None:
@@ -167,6 +167,7 @@ class LLM(Frontend):
 
     def _serve(self, works: Mapping[str, Work], results: dict[str, Result], bar: "tqdm[Any]") -> None:
         engine = self._engine
+        engine.check()
         if engine.busy:  # a second Ctrl-C cut the reset below short
             engine.reset()
         try:

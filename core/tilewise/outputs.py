@@ -1,5 +1,6 @@
 """What a request returns, with vLLM's names."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -52,12 +53,11 @@ class RequestOutput:
 
     def extend(self, delta: "RequestOutput") -> None:
         """Takes in what the same request produced next."""
-        completions = {completion.index: completion for completion in self.outputs}
         for completion in delta.outputs:
-            if completion.index in completions:
-                completions[completion.index].extend(completion)
+            at = bisect_left(self.outputs, completion.index, key=lambda earlier: earlier.index)
+            if at < len(self.outputs) and self.outputs[at].index == completion.index:
+                self.outputs[at].extend(completion)
             else:
-                completions[completion.index] = completion.copy()
-        self.outputs = [completions[index] for index in sorted(completions)]
+                self.outputs.insert(at, completion.copy())
         self.prompt_logprobs, self.num_cached_tokens = delta.prompt_logprobs, delta.num_cached_tokens
         self.finished = delta.finished

@@ -6,8 +6,13 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tilewise.contract.errors import InputError
-from tilewise.validation import explained
+from tilewise.validation import explained, without_harmless
 
+_HARMLESS = {
+    "detokenize": None,
+    "spaces_between_special_tokens": (True,),
+    **dict.fromkeys(["truncate_prompt_tokens", "logits_processors", "extra_args"], ()),
+}
 _Phrases = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=256)]
 
 
@@ -75,7 +80,7 @@ class SamplingParams(BaseModel):
 
     def __init__(self, /, **fields: Any) -> None:
         with explained(SamplingParams, "sampling parameters", InputError):
-            super().__init__(**fields)
+            super().__init__(**without_harmless(fields, _HARMLESS))
 
     def clone(self) -> Self:
         return self.model_copy(deep=True)

@@ -23,7 +23,7 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[int, ...]) 
         starts = [start for start, _ in equal]
         rows = slice(starts[0], starts[-1] + length)
         *inputs, target = (x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v, out))
-        target.copy_(F.scaled_dot_product_attention(*inputs))  # type: ignore[arg-type]
+        target.copy_(F.scaled_dot_product_attention(*inputs))
     return out
 
 

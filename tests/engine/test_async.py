@@ -79,3 +79,17 @@ def test_a_lost_device_fails_every_waiting_and_later_request(engine, monkeypatch
         errors = together(*(engine.generate(one, greedy()) for one in mixed()))
         assert all(isinstance(error, EngineDeadError) and "device is lost" in str(error) for error in errors)
     assert engine.errored
+
+
+def test_an_abort_during_intake_holds_and_an_id_can_be_reused_at_once(engine):
+    async def scenario():
+        early = asyncio.create_task(collect(engine.generate("a", greedy(500, n=50, temperature=1), "x")))
+        await asyncio.sleep(0)
+        await engine.abort("x")
+        assert (await early)[-1].outputs[0].finish_reason == "abort"
+        for _ in range(10):
+            stream = engine.generate("a", greedy(500), "x")
+            assert (await anext(stream)).request_id == "x"
+            await stream.aclose()
+
+    asyncio.run(scenario())

@@ -158,3 +158,9 @@ def test_token_ids_are_taken_with_placeholders_or_already_expanded(fresh):
 def test_the_start_token_is_added_but_never_doubled(plain):
     assert answer(plain, "<s>What") == answer(plain, "What")
     assert run(plain, "What")[0].prompt_token_ids[0] == plain.get_tokenizer().bos_token_id
+
+
+def test_many_requests_with_the_same_embeddings_hold_one_copy(fresh):
+    question = prompt(*fresh.embed_images([testing.picture((90, 50))], use_tqdm=False))
+    first, second = (fresh.intake.request(question, None).images[0].image.source for _ in range(2))
+    assert first.values is second.values

@@ -11,7 +11,7 @@ TOKENIZERS = {
     for kind in ("bytes", "sentencepiece")
 }
 texts = st.lists(
-    st.sampled_from(["a", "b", " ", " the", "\n", "猫", "é", "👩‍👩‍👧", "\ufffd", "</s>"]), max_size=12
+    st.sampled_from(["a", "b", " ", " the", "\n", "猫", "é", "👩‍👩‍👧", "\ufffd", "😀", "</s>"]), max_size=12
 ).map("".join)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 
@@ -35,6 +35,13 @@ def test_joined_pieces_continue_the_prompt_as_a_whole_decode_does(kind, before, 
     expected = text.replace("</s>", "") if skip else text
     tokens.insert(unknown_at, len(testing.small_tokenizer(kind=kind)) + 1 if unknown_at % 2 else 10**5)
     assert "".join(stream(tokenizer, prompt, tokens, SamplingParams(skip_special_tokens=skip))) == expected
+
+
+@pytest.mark.parametrize("before", ["hi 😀😀", "hi 中文\n", "é😀😀"])
+def test_a_prompt_that_ends_in_byte_tokens_does_not_spoil_the_answer(before):
+    tokenizer = TOKENIZERS["sentencepiece"]
+    newlines = tokenizer.encode("a\n\n\n")[-3:]
+    assert "".join(stream(tokenizer, tokenizer.encode(before), newlines, SamplingParams())) == "\n\n\n"
 
 
 @seeded

@@ -9,7 +9,7 @@ from tilewise import ImageEmbeddings, InputError, RequestError, SamplingParams, 
 from tilewise.layers.decoder import Decoder
 from tilewise.runner.runner import Runner
 from tilewise_smolvlm.model import SmolVLMVision
-from tilewise_smolvlm.processor import SmolVLMProcessor
+from tilewise_smolvlm.processor import SmolVLMPlan, SmolVLMProcessor
 from tiny import WIDTH, assert_same, greedy, mixed, prompt, run
 
 
@@ -80,18 +80,19 @@ def test_a_late_fault_is_raised_with_the_finished_outputs(fresh, plain):
     ("owner", "method", "is_culprit"),
     [
         (SmolVLMProcessor, "plan", lambda size, slot: size == (13, 13)),
+        (SmolVLMPlan, "positions", None),
         (SmolVLMProcessor, "tiles", lambda image, plan: image.size == (13, 13)),
         (SmolVLMVision, "encode", lambda tiles: any(tile.max() == -1 for tile in tiles)),
         (SmolVLMVision, "arrange", lambda features, plan: len(plan.tiles) == 1),
         (Decoder, "forward", lambda ids, *rest: (ids == 0).any()),
     ],
-    ids=["plan", "tiles", "encode", "arrange", "decoder"],
+    ids=["plan", "positions", "tiles", "encode", "arrange", "decoder"],
 )
 def test_code_that_raises_for_one_request_costs_only_that_request(fresh, plain, monkeypatch, owner, method, is_culprit):
     expected, original = run(plain, mixed(), greedy(logit_bias={0: -100})), getattr(owner, method)
 
     def faulty(self, *arguments):
-        if is_culprit(*arguments):
+        if is_culprit(*arguments) if is_culprit else len(self.tiles) == 1:
             raise ZeroDivisionError("a fault")
         return original(self, *arguments)
 
@@ -101,6 +102,7 @@ def test_code_that_raises_for_one_request_costs_only_that_request(fresh, plain, 
     error, *others = run(fresh, [culprit, *mixed()], greedy(logit_bias={0: -100}), return_exceptions=True)
     assert str(error) == "request 0: ZeroDivisionError: a fault"
     assert isinstance(error, RequestError)
+    assert isinstance(error.__cause__, ZeroDivisionError)
     assert_same(others, expected)
 
 

@@ -91,7 +91,20 @@ def test_what_cannot_be_applied_is_refused_by_name(start, plain, llm, adapters, 
         (plain, large, "enable_lora"),
         (start(enable_lora=True), large, "rank 128, but the limit is 16; raise max_lora_rank"),
         (llm, tiny.save_adapter(tiny_folder, tmp_path, use_dora=True)[0], "use_dora"),
+        (llm, tiny.save_adapter(tiny_folder, tmp_path / "p", init_lora_weights="pissa")[0], "changes the base"),
         (llm, LoRARequest("none", 1, tmp_path), "no adapter_config.json"),
     ):
         with pytest.raises(InputError, match=cause):
             run(engine, "a", greedy(), lora_request=request)
+
+
+def test_one_adapter_more_than_fits_does_not_undo_batching(start, adapters):
+    llm, requests = start(enable_lora=True, max_lora_rank=128, max_loras=3), [each for each, _ in adapters.values()][:4]
+    run(llm, ["a"] * 40, greedy(16), lora_request=requests * 10)
+    assert llm.stats().steps <= 32
+
+
+def test_a_relative_path_means_the_present_folder(llm, adapters, monkeypatch):
+    for request, expected in list(adapters.values())[:2]:
+        monkeypatch.chdir(request.lora_path.parent)
+        assert_same(run(llm, mixed(), lora_request=LoRARequest("here", 1, "adapter")), expected)

@@ -5,12 +5,15 @@ import subprocess
 import sys
 import textwrap
 
+import cloudpickle
 import psutil
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilewise import AsyncLLM, EngineDeadError, InputError, SamplingParams, StructuredOutputsParams, testing
+from tilewise.intake.images import open_image
 from tilewise.layers.decoder import Decoder
 from tilewise.layers.sharding import Rank
 from tilewise_smolvlm.model import SmolVLMVision
@@ -116,3 +119,17 @@ def test_replicas_share_requests_give_the_same_answers_and_stop_together(tiny_fo
 
     asyncio.run(scenario())
     assert not psutil.wait_procs(own, timeout=10)[1]
+
+
+def test_images_reach_a_replica_whole_and_no_larger_than_they_are(tmp_path):
+    translucent = testing.picture((9, 9)).convert("RGBA")
+    translucent.putalpha(128)
+    testing.picture((9, 9)).save(tmp_path / "a b.png")
+    for item in (
+        translucent.quantize(),
+        torch.zeros(500, 3, 50, 50, dtype=torch.uint8)[0],
+        (tmp_path / "a b.png").as_uri(),
+    ):
+        data = cloudpickle.dumps(source := open_image(item))
+        assert len(data) < 20_000
+        assert cloudpickle.loads(data).decode().tobytes() == source.decode().tobytes()

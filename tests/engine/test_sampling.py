@@ -51,7 +51,7 @@ def test_tokens_follow_the_distribution_that_transformers_gives(fields):
 @given(st.integers(0, 10**6), st.floats(-2, 2), st.floats(-2, 2), st.floats(0.5, 2), st.floats(-3, 3))
 def test_bias_and_penalties_follow_their_definitions(seed, presence, frequency, repetition, bias):
     logits = torch.randn(1, 6, generator=torch.Generator().manual_seed(seed))
-    counts, seen, expected = {1: 3, 2: 1}, {0, 1, 2}, logits[0].tolist()
+    counts, seen, expected = {1: 3, 2: 1}, [0, 1, 2], logits[0].tolist()
     expected[2] += bias
     for token in seen:
         expected[token] *= 1 / repetition if expected[token] > 0 else repetition

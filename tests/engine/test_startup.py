@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from tilewise import CheckpointError, testing
+from tilewise import CheckpointError, EngineDeadError, testing
 from tilewise.runner import memory
 from tilewise.runner.runner import Runner
 from tiny import assert_same, greedy, mixed, prompt, run
@@ -99,6 +99,14 @@ def test_engine_options_apply_to_all_requests_and_a_request_may_undo_them(start,
 def test_an_unsupported_option_is_refused_by_name(start, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         start(**options)
+
+
+def test_vllms_harmless_options_are_accepted_and_none_means_the_default(start, plain):
+    llm = start(enable_mm_embeds=True, swap_space=4, kv_cache_dtype="auto", pipeline_parallel_size=1, max_num_seqs=None)
+    assert_same(run(llm, "a", greedy(detokenize=True, spaces_between_special_tokens=True)), run(plain, "a"))
+    llm.shutdown()
+    with pytest.raises(EngineDeadError, match="shut down"):
+        run(llm, "a")
 
 
 @pytest.mark.parametrize(

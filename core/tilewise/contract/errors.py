@@ -21,8 +21,12 @@ class RequestError(TilewiseError):
     @staticmethod
     def wrap(error: Exception) -> "RequestError":
         """What one request is told of `error`. It is a new object, because several requests may share a cause."""
+        if isinstance(error, InputError):
+            return InputError(*error.args)  # without the frames, which may hold a file's bytes
         if isinstance(error, RequestError):
-            return type(error)(*error.args)  # without the frames, which may hold a file's bytes
+            wrapped = RequestError(*error.args)
+            wrapped.__cause__ = error.__cause__
+            return wrapped
         wrapped = RequestError(f"{type(error).__name__}: {error}")
         wrapped.__cause__ = error
         return wrapped

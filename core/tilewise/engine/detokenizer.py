@@ -14,7 +14,9 @@ class Detokenizer:
     def __init__(self, tokenizer: PromptTokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
         self._tokenizer, self._params = tokenizer, params
         # A token's text depends on its neighbours, so it is decoded behind the last ones that were read.
-        self._window = list(prompt[-_CONTEXT:])
+        # They must not begin in the middle of a character, which would spoil a whole run of byte tokens.
+        tails = (list(prompt[-length:]) for length in range(_CONTEXT, _CONTEXT + 4))
+        self._window = next((tail for tail in tails if not self._decode(tail).startswith("\ufffd")), list(prompt[-1:]))
         self._read = len(self._window)
         self._read_text = self._decode(self._window)
         self._text = ""  # read, but not yet released
@@ -22,6 +24,8 @@ class Detokenizer:
 
     def add(self, token: int, *, may_stop: bool) -> str | None:
         """Returns the stop string that this token completes, if any."""
+        if not self._tokenizer.has_text(token, skip_special_tokens=self._params.skip_special_tokens):
+            return None
         self._window.append(token)
         whole = self._decode(self._window)
         new, searched = self._unread(whole), len(self._text)

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -18,7 +18,6 @@ from tilewise.engine.generation import Generation
 from tilewise.engine.image_queue import ImageQueue
 from tilewise.engine.isolation import isolate
 from tilewise.engine.scheduler import Chunk, Scheduler
-from tilewise.engine.speculation import Drafter
 from tilewise.engine.stats import Stats
 from tilewise.intake.planning import PlannedImage
 from tilewise.intake.request import Request
@@ -53,6 +52,11 @@ class Limits:
     prefix_caching: bool
     overlap: bool  # launch each step before fetching the last one's tokens
     draft_tokens: int  # the most to guess ahead; none with `overlap`
+
+
+class _Launched(NamedTuple):
+    by_row: dict[int, Chunk[Generation]]  # the chunks that draw, by their first row of logits
+    logits: Tensor
 
 
 class Engine:
@@ -112,7 +116,6 @@ class Engine:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             used_blocks=scheduler.pool.used,
-            preemptions=scheduler.preemptions,
         )
 
     def check(self) -> None:
@@ -144,9 +147,10 @@ class Engine:
         self._advance_images()
         self._draft()
         chunks = self._scheduler.schedule(self._images.ready)
+        self._stats.preemptions += self._scheduler.preempted
         idle = not (chunks or self._drawn or self._results or self._stats.tiles_encoded > tiles_before)
 
-        launched: list[tuple[dict[int, Chunk[Generation]], Tensor]] = []
+        launched: list[_Launched] = []
         for chunk, error in isolate(partial(self._forward, launched), chunks):
             self._fail(chunk.sequence.request_id, error)
         # The device is busy with this step while the last one's tokens arrive, and they are here before the next draw.
@@ -180,13 +184,9 @@ class Engine:
         running = self._scheduler.running
         if self.limits.draft_tokens and len(running) <= _FEW:
             for generation in running:
-                if generation.computed >= generation.prompt_length:
-                    generation.drafter = generation.drafter or Drafter(self.limits.draft_tokens)
-                    generation.draft = generation.drafter.draft(generation.tokens)
+                generation.guess(self.limits.draft_tokens)
 
-    def _forward(
-        self, launched: list[tuple[dict[int, Chunk[Generation]], Tensor]], chunks: list[Chunk[Generation]]
-    ) -> None:
+    def _forward(self, launched: list[_Launched], chunks: list[Chunk[Generation]]) -> None:
         pieces = [chunk.sequence.piece(chunk, self._images.ready) for chunk in chunks]
         logits, scores = self._runner.forward(pieces)
         for chunk in chunks:
@@ -194,7 +194,8 @@ class Engine:
         for index, scored in scores.items():
             chunks[index].sequence.score_prompt(scored)
         rows = accumulate((piece.logits for piece in pieces), initial=0)
-        launched.append(({row: c for row, c, piece in zip(rows, chunks, pieces, strict=False) if piece.logits}, logits))
+        by_row = {row: chunk for row, chunk, piece in zip(rows, chunks, pieces, strict=False) if piece.logits}
+        launched.append(_Launched(by_row, logits))
 
     def _draw_all(self, by_row: dict[int, Chunk[Generation]], logits: Tensor) -> None:
         """Draws a token for each chunk, and one more from the next row for as long as its guesses come true."""
@@ -204,17 +205,9 @@ class Engine:
             if self.limits.overlap:
                 return
             self._collect()
-            by_row = {row + 1: more for row, chunk in by_row.items() if (more := self._confirm(chunk))}
-
-    def _confirm(self, chunk: Chunk[Generation]) -> Chunk[Generation] | None:
-        generation = chunk.sequence
-        draft, generation.draft = generation.draft, []
-        if not chunk.drafted or generation.finished or generation.tokens[-1] != draft[0]:
-            return None
-        generation.draft = draft[1:]
-        confirmed = Chunk(generation, chunk.end, chunk.end + 1, chunk.drafted - 1)
-        self._scheduler.commit(confirmed)
-        return confirmed
+            by_row = {row + 1: more for row, chunk in by_row.items() if (more := chunk.sequence.confirm(chunk))}
+            for chunk in by_row.values():
+                self._scheduler.commit(chunk)
 
     def _draw(self, logits: Tensor, by_row: list[tuple[int, Chunk[Generation]]]) -> None:
         drawing = [chunk.sequence for _, chunk in by_row]

@@ -1,8 +1,10 @@
 """One answer to a request: what the runner needs to continue it, and what each new token means for it."""
 
+from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 from torch import Tensor
 
@@ -24,10 +26,15 @@ class Generation(Sequence):
         spans = tuple(Span(p.places[0], p.places[-1] + 1, p.image.key) for p in request.images)
         salt, adapter = request.scope.salt, request.scope.adapter
         super().__init__(
-            list(request.tokens), spans, salt, request.max_length, not scores_prompt, adapter and adapter.key
+            list(request.tokens),
+            spans,
+            salt,
+            request.max_length,
+            reads_cache=not scores_prompt,
+            adapter=adapter and adapter.key,
         )
         self._shift = 0 if request.positions is None else int(request.positions.max()) + 1 - self.prompt_length
-        self.drafter: Drafter | None = None
+        self._drafter: Drafter | None = None
         self.request_id, self.request, self.index = request_id, request, index
         self.finished = False
         self.pending_token: Tensor | None = None
@@ -41,17 +48,24 @@ class Generation(Sequence):
         self._detokenizer = Detokenizer(tokenizer, request.tokens, params)
         self._stop_tokens = request.end_tokens.union(params.stop_token_ids)
         self._counts: Counter[int] = Counter()
-        self._seen = set(request.tokens) if params.repetition_penalty != 1 else set()
+        self._seen = array("q", set(request.tokens) if params.repetition_penalty != 1 else ())
         self._cumulative_logprob = 0.0
         self._guide = request.guide and request.guide.copy()
 
     def piece(self, chunk: Chunk["Generation"], ready: Mapping[bytes, Tensor]) -> Piece:
         """The runner's input for a chunk."""
         start, end, request = chunk.start, chunk.end, self.request
-        tokens, logits = self.tokens[start:end] + self.draft[: chunk.drafted], (end == self.length) + chunk.drafted
-        common = (tokens, start, self.table, logits, request.scope.adapter, self._shift)
+        piece = partial(
+            Piece,
+            self.tokens[start:end] + self.draft[: chunk.drafted],
+            start,
+            self.table,
+            logits=(end == self.length) + chunk.drafted,
+            adapter=request.scope.adapter,
+            shift=self._shift,
+        )
         if start >= self.prompt_length:
-            return Piece(*common, pending=self.pending_token if end > len(self.tokens) else None)
+            return piece(pending=self.pending_token if end > len(self.tokens) else None)
         rows = []
         for placed in self.request.images:
             first, past = bisect_left(placed.places, start), bisect_left(placed.places, end)
@@ -61,12 +75,25 @@ class Generation(Sequence):
         scored = self._unscored[bisect_left(self._unscored, start + 1) : bisect_left(self._unscored, end + 1)]
         targets = {position - 1: self.tokens[position] for position in scored}
         positions = None if request.positions is None else request.positions[start:end]
-        return Piece(*common, positions, rows, targets, request.params.prompt_logprobs or 0)
+        return piece(positions=positions, rows=rows, targets=targets, top=request.params.prompt_logprobs or 0)
 
     def score_prompt(self, scores: Mapping[int, Scored]) -> None:
         if self.prompt_logprobs is not None:
             for position, scored in scores.items():
                 self.prompt_logprobs[position + 1] = self._logprobs(scored, self.request.params.prompt_logprobs)
+
+    def guess(self, most: int) -> None:
+        if self.computed >= self.prompt_length:
+            self._drafter = self._drafter or Drafter(most)
+            self.draft = self._drafter.draft(self.tokens)
+
+    def confirm(self, chunk: Chunk["Generation"]) -> Chunk["Generation"] | None:
+        """The chunk's first guessed token as a chunk of its own, if it is the one that was just drawn."""
+        draft, self.draft = self.draft, []
+        if not chunk.drafted or self.finished or self.tokens[-1] != draft[0]:
+            return None
+        self.draft = draft[1:]
+        return Chunk(self, chunk.end, chunk.end + 1, chunk.drafted - 1)
 
     def draw(self) -> Draw:
         params, drawn = self.request.params, len(self.tokens) - self.prompt_length
@@ -83,7 +110,8 @@ class Generation(Sequence):
         self.tokens.append(token)
         self.pending, self.pending_token = False, None
         self._counts[token] += 1
-        self._seen.add(token)
+        if self._seen and self._counts[token] == 1 and token not in self._seen:
+            self._seen.append(token)
         if self._guide:
             self._guide.accept(token)
         delta = CompletionOutput(self.index, token_ids=[token])

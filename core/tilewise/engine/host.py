@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from tilewise.contract.errors import EngineDeadError, InputError
+from tilewise.contract.errors import EngineDeadError
 from tilewise.engine.engine import Result, Work, is_last
 from tilewise.engine.stats import Stats
 from tilewise.intake.intake import Intake
@@ -26,15 +26,12 @@ class Host(ABC):
         with self._lock:
             if self.dead:
                 raise EngineDeadError(*self.dead.args)
-            if request_id in self._receivers:
-                raise InputError(f"a request with the id {request_id!r} is already running")
             self._receivers[request_id] = deliver
             self._send_work(request_id, work)
 
-    def abort(self, request_id: str, deliver: Deliver | None = None) -> None:
-        """With `deliver`, only if the id still belongs to that receiver."""
+    def abort(self, request_id: str) -> None:
         with self._lock:
-            if request_id in self._receivers and deliver in (None, self._receivers[request_id]):
+            if request_id in self._receivers:
                 self._send_abort(request_id)
 
     @abstractmethod

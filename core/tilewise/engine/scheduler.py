@@ -3,12 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Generic, TypeVar
 
 from tilewise.engine.blocks import Block, BlockPool
 from tilewise.engine.sequence import Sequence
 
 S = TypeVar("S", bound=Sequence)
+
+_MOST_PASSED = 128  # bounds the search of a long queue
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +34,9 @@ class Scheduler(Generic[S]):
         self.pool = pool
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}  # oldest first
-        self.preemptions = 0
+        self.preempted = 0  # by the last `schedule`
+        self._held_up: S | None = None
+        self._held_up_by: set[S] = set()
         self._max_sequences, self._token_budget, self._prefix_caching = max_sequences, token_budget, prefix_caching
         self._max_adapters, self._block_size = max_adapters, pool.block_size
 
@@ -46,10 +51,12 @@ class Scheduler(Generic[S]):
         sequence.blocks, sequence.table, sequence.computed = [], [], 0
 
     def admit(self) -> None:
-        while self.waiting and len(self.running) < self._max_sequences:
-            sequence = next(iter(self.waiting))
-            if sequence.adapter and len({s.adapter for s in (sequence, *self.running)} - {None}) > self._max_adapters:
-                return
+        passed = 0
+        while len(self.running) < self._max_sequences and passed < min(len(self.waiting), _MOST_PASSED):
+            sequence = next(islice(self.waiting, passed, None))
+            if sequence.adapter and not self._adapter_fits(sequence, first=passed == 0):
+                passed += 1
+                continue
             shared = self._shared_prefix(sequence)
             own = -(-sequence.length // self._block_size) - len(shared)
             # Each running sequence keeps room for its next block, or it would soon preempt the newcomer.
@@ -75,6 +82,7 @@ class Scheduler(Generic[S]):
         """Streams go first, and prompts share the rest of the budget. `ready` has the images whose rows are at hand."""
         chunks: list[Chunk[S]] = []
         prefills: list[S] = []
+        self.preempted = 0
         for sequence in list(self.running):
             start, length = sequence.computed, sequence.length
             if sequence not in self.running or length >= sequence.max_length:
@@ -113,6 +121,16 @@ class Scheduler(Generic[S]):
             block.filled = max(block.filled, min(size, chunk.end - index * size))
         if chunk.start % size == 0:  # by now the tokens of the block before are all on the host
             self._publish(sequence, max(0, chunk.start // size - 1), chunk.start // size)
+
+    def _adapter_fits(self, sequence: S, *, first: bool) -> bool:
+        """Others may pass a sequence that waits for an adapter's place, until those that held it up are done."""
+        adapters = {running.adapter for running in self.running} - {None}
+        fits = sequence.adapter in adapters or len(adapters) < self._max_adapters
+        if not first:
+            return fits and not self._held_up_by.isdisjoint(self.running)
+        if not fits and sequence is not self._held_up:
+            self._held_up, self._held_up_by = sequence, {running for running in self.running if running.adapter}
+        return fits
 
     def _shared_prefix(self, sequence: S) -> list[Block]:
         """The block with the last token is never shared, since that token must run to give logits."""
@@ -162,7 +180,7 @@ class Scheduler(Generic[S]):
             victim.preempted = True
             self.add(victim)
             self.waiting.move_to_end(victim, last=False)
-            self.preemptions += 1
+            self.preempted += 1
             if victim is sequence:
                 return False
         return True

@@ -197,7 +197,8 @@ def _read_part(part: object) -> tuple[str | None, list[object]]:
     image = next((part[key] for key in _IMAGE_KEYS[kind] if part.get(key) is not None), None)
     detail = part.get("detail")
     if kind == "image_url" and isinstance(image, Mapping):
-        image, detail = image.get("url"), image.get("detail", detail)
+        detail = image.get("detail", detail)
+        image = image.get("url")
     if image is None:
         raise InputError(f"a part of type {kind} needs its image under {' or '.join(_IMAGE_KEYS[kind])}")
     return None, [LowDetail(image)] if detail == "low" else split_images(image)

@@ -2,6 +2,7 @@
 
 import hashlib
 import reprlib
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,6 +15,9 @@ from tilewise.contract.plan import ImageEmbeddings
 
 _LARGEST = 2**15
 _SIZE_KEYS = ("image_sizes", "image_size_list")
+
+# Many requests with the same embeddings keep one copy between them.
+_copies = weakref.WeakValueDictionary[bytes, Tensor]()
 
 
 def split_images(data: object) -> list[object]:
@@ -43,6 +47,7 @@ def checked(item: ImageEmbeddings, widths: Collection[int]) -> tuple[ImageEmbedd
         raise InputError(f"the embeddings hold NaN or a value beyond {_LARGEST} (the largest is {largest:g})")
     digest = hashlib.sha256(f"{values.dtype}{values.shape}".encode())
     digest.update(values.flatten().view(torch.uint8).numpy().data)
+    values = _copies.setdefault(digest.digest(), values)
     return ImageEmbeddings(values, None if item.size is None else _size(item.size), item.grid), digest.digest()
 
 

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
 
 import numpy as np
 import torch
@@ -76,6 +77,8 @@ def open_image(item: object) -> ImageSource:
                 return _from_bytes(bytes(item))
             case str() if item[:5].lower() == "data:":
                 return _from_bytes(_read_data_url(item))
+            case str() if item[:8].lower() == "file:///":
+                return _from_path(url2pathname(urlsplit(item).path))
             case str() if re.match(r"[a-zA-Z]{2,16}://", item):
                 raise InputError("an image URL is not fetched; pass the image's bytes, a path or a data URL")
             case str() | os.PathLike():
@@ -181,6 +184,8 @@ def _from_pil(item: Image.Image) -> ImageSource:
         return appearance.as_shown(copy, orientation)
 
     orientation = appearance.pending_orientation(item)
+    if item.mode in ("P", "PA"):  # colours, not indices: converting or pickling such an image changes its palette
+        item = _copy_of(item).convert("RGBA")
     digest = _digest_pil(item, orientation)
     return ImageSource(appearance.turned(Size(*item.size), orientation), digest, decode)
 
@@ -192,6 +197,7 @@ def _copy_of(item: Image.Image) -> Image.Image:
 
 def _untouched_file(item: Image.Image) -> bytes | None:
     """The file behind an image that is still as `Image.open` left it, and so need not be decoded yet."""
+    # Pillow has no public way to ask whether pixels are loaded without loading them.
     if not isinstance(item, ImageFile.ImageFile) or item._im is not None or item.fp is None:
         return None
     position = item.fp.tell()
@@ -207,20 +213,18 @@ def _untouched_file(item: Image.Image) -> bytes | None:
 
 
 def _digest_pil(image: Image.Image, orientation: int) -> bytes:
-    if image.mode in ("P", "PA"):
-        # Colours, not indices: merely converting a palette image rewrites its palette's alpha.
-        image = image.copy().convert("RGBA")
     looks = (image.mode, image.size, orientation, image.info.get("transparency"), image.info.get("icc_profile"))
     return _digest(looks, image.tobytes())
 
 
 def _from_array(item: NDArray[np.generic] | torch.Tensor) -> ImageSource:
     def decode() -> Image.Image:
-        copy = _channels_last(item).copy()
+        copy = view.copy()
         _check_unchanged("the array", digest, _digest(copy.shape, copy.data))
         return appearance.as_shown(Image.fromarray(copy), orientation=1)
 
-    pixels = np.ascontiguousarray(_channels_last(item))
+    view = _channels_last(item)
+    pixels = np.ascontiguousarray(view)
     digest = _digest(pixels.shape, pixels.data)
     return ImageSource(Size(width=pixels.shape[1], height=pixels.shape[0]), digest, decode)
 

@@ -9,12 +9,11 @@ from tilewise.contract.errors import InputError, RequestError
 from tilewise.contract.spec import ModelSpec
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.chat import Chat, ChatTemplate, read_template
-from tilewise.intake.embeddings import split_images
 from tilewise.intake.grammar import Grammars
 from tilewise.intake.lora import Adapter, LoRARequest, open_adapter
 from tilewise.intake.planning import PlannedImage, Planner, Scope
-from tilewise.intake.prompts import Prompt, as_fields, checked_ids, mark_images
-from tilewise.intake.request import PlacedImage, Request
+from tilewise.intake.prompts import Parsed, Prompt, checked_ids, mark_images, parse
+from tilewise.intake.request import PlacedImage, Request, rope_positions
 from tilewise.intake.tokenizer import PLACEHOLDER, PromptTokenizer
 from tilewise.sampling_params import SamplingParams
 
@@ -54,24 +53,23 @@ class Intake:
     def request(self, prompt: Prompt | Chat, params: SamplingParams | None, lora: LoRARequest | None = None) -> Request:
         with _failing_alone():
             params = self._checked(SamplingParams(**self.sampling_defaults) if params is None else params)
-            fields = self._render(prompt) if isinstance(prompt, Chat) else as_fields(prompt)
-            scope = Scope.of(fields.get("cache_salt"), self._adapter(lora))
-            items = split_images((fields.get("multi_modal_data") or {}).get("image"))
-            if len(items) > self.max_images:
-                raise InputError(f"{len(items)} images, but the limit is {self.max_images}; raise limit_mm_per_prompt")
-            images = self.planner.plan(items, self.planner.options(fields.get("mm_processor_kwargs")), scope)
-            text = fields.get("prompt")
-            tokens, placed = self._place(self._tokenize(text, fields.get("prompt_token_ids"), images), images)
+            parsed = self._render(prompt) if isinstance(prompt, Chat) else parse(prompt)
+            scope = Scope.of(parsed.cache_salt, self._adapter(lora))
+            if (count := len(parsed.images)) > self.max_images:
+                raise InputError(f"{count} images, but the limit is {self.max_images}; raise limit_mm_per_prompt")
+            images = self.planner.plan(parsed.images, self.planner.options(parsed.options), scope)
+            tokens, placed = self._place(self._tokenize(parsed, images), images)
             return Request(
-                prompt=text and self.tokenizer.unescape(text),
+                prompt=parsed.text and self.tokenizer.unescape(parsed.text),
                 tokens=tokens,
                 images=placed,
+                positions=rope_positions(len(tokens), placed),
                 scope=scope,
                 params=params,
                 max_length=min(self.context, len(tokens) + (params.max_tokens or self.context)),
                 end_tokens=frozenset() if params.ignore_eos else self._end_tokens,
                 bad_words=tuple(ids for word in params.bad_words for ids in self.tokenizer.spellings(word)),
-                guide=params.structured_outputs and self.grammars.compile(params.structured_outputs),
+                guide=self.grammars.compile(params.structured_outputs) if params.structured_outputs else None,
             )
 
     def image(self, item: object, options: dict[str, Any] | None, lora: LoRARequest | None = None) -> PlannedImage:
@@ -87,23 +85,18 @@ class Intake:
     def _compile(self, source: str, arguments: Mapping[str, Any]) -> ChatTemplate:
         return ChatTemplate(source, arguments, self.hf_tokenizer, self.tokenizer, self.placeholder)
 
-    def _render(self, chat: Chat) -> dict[str, Any]:
+    def _render(self, chat: Chat) -> Parsed:
         template, source = self._template, chat.chat_template or self._template_source
         if not source:
             raise InputError("this checkpoint has no chat template; give one as chat_template")
         if chat.chat_template or chat.chat_template_kwargs:
             template = self._compile(source, chat.chat_template_kwargs or {})
-        text, images = template.render(chat)
-        return {
-            "prompt": text,
-            "multi_modal_data": {"image": images},
-            "mm_processor_kwargs": chat.mm_processor_kwargs,
-            "cache_salt": chat.cache_salt,
-        }
+        return Parsed(*template.render(chat), chat.mm_processor_kwargs, chat.cache_salt)
 
-    def _tokenize(self, text: Any, ids: Any, images: Sequence[PlannedImage]) -> list[int]:
-        if ids is not None:
-            ids = checked_ids(ids, self._vocabulary, "prompt_token_ids")
+    def _tokenize(self, parsed: Parsed, images: Sequence[PlannedImage]) -> list[int]:
+        text = parsed.text or ""
+        if parsed.ids is not None:
+            ids = checked_ids(parsed.ids, self._vocabulary, "prompt_token_ids")
             self._check_length(len(ids), 0)
             marked = mark_images(ids, self.tokenizer.placeholder_ids, [image.plan.tokens for image in images])
             if marked.count(PLACEHOLDER) >= len(images) or len(self.tokenizer.placeholder_ids) == 1:

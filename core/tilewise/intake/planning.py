@@ -99,6 +99,8 @@ class Planner:
         else:
             source = open_image(item)
             plan, digest = self.processor.plan(source.size, slot), source.digest
+        if plan.rows == 0:
+            raise ValueError("the plugin planned no rows for the image")
         patches = plan.patches(self.processor.patch_size)
         if sum(patches) > self.most_patches or max(patches, default=0) > self.largest_tile:
             raise InputError(

@@ -3,9 +3,11 @@
 import operator
 import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
 from tilewise.contract.errors import InputError
+from tilewise.intake.embeddings import split_images
 from tilewise.intake.tokenizer import PLACEHOLDER
 
 
@@ -28,7 +30,18 @@ Prompt: TypeAlias = str | TextPrompt | TokensPrompt
 _KEYS = ("prompt", "prompt_token_ids", *_Extras.__annotations__)
 
 
-def as_fields(prompt: object) -> Mapping[str, Any]:
+@dataclass(frozen=True)
+class Parsed:
+    """A raw prompt or a rendered chat."""
+
+    text: str | None
+    images: Sequence[object]
+    options: Mapping[str, Any] | None
+    cache_salt: str | None
+    ids: Sequence[int] | None = None  # in place of the text
+
+
+def parse(prompt: object) -> Parsed:
     fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
     if not isinstance(fields, Mapping):
         raise InputError(f"a prompt is a string or a dict, not {reprlib.repr(prompt)}")
@@ -40,7 +53,10 @@ def as_fields(prompt: object) -> Mapping[str, Any]:
     if not isinstance(data, Mapping) or not data.keys() <= {"image"}:
         given = list(data) if isinstance(data, Mapping) else type(data).__name__
         raise InputError(f"multi_modal_data is a dict whose only key is 'image', not {reprlib.repr(given)}")
-    return fields
+    text, images = fields.get("prompt"), split_images(data.get("image"))
+    if not isinstance(text, str | None):
+        raise InputError(f"'prompt' is text, not {reprlib.repr(text)}")
+    return Parsed(text, images, *map(fields.get, ("mm_processor_kwargs", "cache_salt", "prompt_token_ids")))
 
 
 def checked_ids(ids: Any, vocabulary: int, name: str) -> list[int]:

@@ -1,5 +1,6 @@
 """A request that has passed intake."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +29,7 @@ class Request:
     prompt: str | None
     tokens: list[int]
     images: tuple[PlacedImage, ...]
+    positions: NDArray[np.int64] | None  # [tokens, axes], for RoPE; None if they just count up
     scope: Scope
     params: SamplingParams
     max_length: int  # of the prompt and an answer together
@@ -35,14 +37,13 @@ class Request:
     bad_words: tuple[tuple[int, ...], ...]
     guide: Guide | None  # at the start of its grammar; each answer takes a copy
 
-    @cached_property
-    def positions(self) -> NDArray[np.int64] | None:  # [tokens, axes]
-        """The prompt's RoPE positions, unless they just count up."""
-        planned = [(placed.start, own) for placed in self.images if (own := placed.image.plan.positions()) is not None]
-        if not planned:
-            return None
-        positions = np.repeat(np.arange(len(self.tokens))[:, None], planned[0][1].shape[1], axis=1)
-        for start, own in planned:
-            positions[start : start + len(own)] = positions[start, 0] + own
-            positions[start + len(own) :] += own.max() + 1 - len(own)
-        return positions
+
+def rope_positions(length: int, images: Sequence[PlacedImage]) -> NDArray[np.int64] | None:  # [length, axes]
+    planned = [(placed.start, own) for placed in images if (own := placed.image.plan.positions()) is not None]
+    if not planned:
+        return None
+    positions = np.repeat(np.arange(length)[:, None], planned[0][1].shape[1], axis=1)
+    for start, own in planned:
+        positions[start : start + len(own)] = positions[start, 0] + own
+        positions[start + len(own) :] += own.max() + 1 - len(own)
+    return positions

@@ -76,6 +76,11 @@ class PromptTokenizer:
         encodings = self._backend.encode_batch_fast([word.lstrip(), f" {word.lstrip()}"], add_special_tokens=False)
         return {tuple(encoding.ids) for encoding in encodings if encoding.ids}
 
+    def has_text(self, id_: int, *, skip_special_tokens: bool) -> bool:
+        if id_ in self._added:
+            return not (skip_special_tokens and self._added[id_].special)
+        return id_ not in self._real_ids and self._backend.id_to_token(id_) is not None
+
     def token_bytes(self, id_: int) -> bytes:
         """The UTF-8 of a token, which may be part of a character."""
         piece = None if id_ in self._real_ids else self._backend.id_to_token(id_)

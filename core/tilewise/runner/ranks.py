@@ -96,6 +96,8 @@ class Ranks:
     def check(self) -> None:
         if self._lost:
             raise EngineDeadError(self._lost[0])
+        if not self.close.alive:
+            raise EngineDeadError("the engine has been shut down")
 
 
 def _launch_here(device: torch.device, ranks: Sequence[Serve]) -> list[Worker]:

@@ -6,10 +6,11 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from tilewise.contract.checkpoint import Checkpoint
-from tilewise.contract.errors import EngineDeadError
+from tilewise.contract.errors import EngineDeadError, InputError
 from tilewise.contract.jagged import Jagged
 from tilewise.contract.plan import ImageEmbeddings, ImagePlan
 from tilewise.contract.spec import ModelSpec
@@ -37,6 +38,7 @@ class Runner:
         self.dtype = self.shard.dtype
         self._max_adapters = args.max_loras
         self._adapters: OrderedDict[bytes, None] = OrderedDict()  # loaded, least recently used first
+        self._unfit: LRUCache[bytes, str] = LRUCache(256)  # why an adapter cannot load, so that it is read only once
 
     def close(self) -> None:
         self._ranks.close()
@@ -137,9 +139,13 @@ class Runner:
     def _load(self, adapters: Collection[Adapter | None]) -> None:
         """The scheduler sees to it that no more are wanted at once than may be loaded."""
         for adapter in sorted(filter(None, adapters), key=lambda adapter: adapter.key not in self._adapters):
+            if adapter.key in self._unfit:
+                raise InputError(self._unfit[adapter.key])
             if adapter.key not in self._adapters:
                 evicted = self._adapters.popitem(last=False)[0] if len(self._adapters) >= self._max_adapters else None
                 if error := self._ranks.call(self.shard.load_adapter, adapter, evicted):
+                    if isinstance(error, InputError):
+                        self._unfit[adapter.key] = str(error)
                     raise error
             self._adapters[adapter.key] = None
             self._adapters.move_to_end(adapter.key)

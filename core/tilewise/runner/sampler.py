@@ -1,13 +1,13 @@
 """From logits to tokens, in vLLM's order: bias, penalties, temperature, min_p, top_k, top_p."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -20,7 +20,7 @@ class Draw(NamedTuple):
     params: SamplingParams
     entropy: tuple[int, int]  # the seed, and how many tokens came before; nothing else decides the random numbers
     counts: Mapping[int, int]  # of the answer's tokens
-    seen: Collection[int]  # in the prompt or the answer
+    seen: Sequence[int]  # the distinct tokens of the prompt and the answer
     banned: Collection[int]
     allowed: NDArray[np.bool_] | None = None  # [vocabulary or more], from a grammar
 
@@ -98,32 +98,40 @@ def _some(values: Tensor, rows: list[int]) -> Tensor:
 
 def _adjust(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Each setting touches few tokens, so each is a sparse update of the flattened logits."""
-    bias: dict[int, float] = {}
-    repetition: dict[int, float] = {}
-    penalty: dict[int, float] = {}
+    bias, repetition, penalty = _Sparse(), _Sparse(), _Sparse()
     for row, (params, _, counts, seen, banned, _) in enumerate(draws):
         base = row * logits.shape[1]
-        if params.logit_bias:
-            bias |= {base + token: max(-100.0, min(100.0, value)) for token, value in params.logit_bias.items()}
-        if banned:
-            bias |= {base + token: -math.inf for token in banned}
+        if params.logit_bias or banned:
+            values = {token: max(-100.0, min(100.0, value)) for token, value in (params.logit_bias or {}).items()}
+            values |= dict.fromkeys(banned, -math.inf)
+            bias.add(base, list(values), list(values.values()))
         if params.repetition_penalty != 1:
-            repetition |= {base + token: params.repetition_penalty for token in seen}
+            repetition.add(base, seen, params.repetition_penalty)
         if params.presence_penalty or params.frequency_penalty:
-            penalty |= {base + t: params.presence_penalty + params.frequency_penalty * n for t, n in counts.items()}
-    if not (bias or repetition or penalty):
+            times = np.fromiter(counts.values(), float)
+            penalty.add(base, list(counts), params.presence_penalty + params.frequency_penalty * times)
+    if not (bias.places or repetition.places or penalty.places):
         return logits
-
     flat = logits.flatten().clone()
-    for values, update in (
-        (bias, torch.add),
-        (repetition, lambda logit, by: torch.where(logit > 0, logit / by, logit * by)),
-        (penalty, torch.sub),
-    ):
-        if values:
-            index = upload(list(values), flat.device)
-            flat[index] = update(flat[index], upload(list(values.values()), flat.device, torch.float32))
+    bias.apply(flat, torch.add)
+    repetition.apply(flat, lambda logit, by: torch.where(logit > 0, logit / by, logit * by))
+    penalty.apply(flat, torch.sub)
     return flat.view_as(logits)
+
+
+class _Sparse:
+    def __init__(self) -> None:
+        self.places: list[NDArray[np.int64]] = []
+        self._values: list[NDArray[np.float64]] = []
+
+    def add(self, base: int, tokens: Sequence[int], values: ArrayLike) -> None:
+        self.places.append(np.asarray(tokens, np.int64) + base)
+        self._values.append(np.full(len(tokens), values, float))
+
+    def apply(self, flat: Tensor, update: Callable[[Tensor, Tensor], Tensor]) -> None:
+        if self.places:
+            index = upload(np.concatenate(self.places), flat.device)
+            flat[index] = update(flat[index], upload(np.concatenate(self._values), flat.device, torch.float32))
 
 
 def _restrict(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
