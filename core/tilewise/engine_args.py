@@ -1,26 +1,31 @@
 """The engine's options, declared once for Python and the command line."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from tilewise.validation import explained, without_harmless
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-# vLLM's options that change nothing here: with any value, or with one of those listed.
+SWITCH = (True, False)
+
+# vLLM's options that change nothing here: with any value (None), or with one of those listed.
 HARMLESS: dict[str, tuple[object, ...] | None] = {
-    **dict.fromkeys(["use_tqdm_on_load", "enable_mm_embeds"]),
-    **dict.fromkeys(["enable_chunked_prefill", "disable_custom_all_reduce", "swap_space", "max_cpu_loras"]),
-    **dict.fromkeys(["mm_encoder_tp_mode", "mm_processor_cache_type", "compilation_config", "max_seq_len_to_capture"]),
-    **dict.fromkeys(["allowed_local_media_path", "fully_sharded_loras", "enable_tower_connector_lora"]),
-    "tokenizer_mode": ("auto", "hf", "mistral"),
-    "config_format": ("auto", "hf", "mistral"),
+    **dict.fromkeys(["enable_mm_embeds", "enable_chunked_prefill", "disable_custom_all_reduce"], SWITCH),
+    **dict.fromkeys(["disable_mm_preprocessor_cache", "fully_sharded_loras", "enable_tower_connector_lora"], SWITCH),
+    **dict.fromkeys(["swap_space", "max_cpu_loras", "num_scheduler_steps", "max_seq_len_to_capture"]),
+    **dict.fromkeys(
+        ["mm_encoder_tp_mode", "mm_processor_cache_type", "compilation_config", "allowed_local_media_path"]
+    ),
+    **dict.fromkeys(["tokenizer_mode", "config_format"], ("auto", "hf", "mistral")),
+    **dict.fromkeys(["runner", "task"], ("auto", "generate")),
+    "use_tqdm_on_load": SWITCH,
+    "guided_decoding_backend": ("auto", "guidance", "xgrammar", "outlines"),
     "kv_cache_dtype": ("auto",),
-    "runner": ("auto", "generate"),
-    "task": ("auto", "generate"),
     "pipeline_parallel_size": (1,),
     "cpu_offload_gb": (0, 0.0),
 }
@@ -112,6 +117,13 @@ class EngineArgs(BaseModel):
             fields = EngineArgs.model_fields
             unset = {name for name in fields.keys() - {"seed"} if options.get(name, ...) is None}
             super().__init__(**{k: v for k, v in without_harmless(options, HARMLESS).items() if k not in unset})
+
+    @field_validator("max_model_len", "max_num_batched_tokens", mode="before")
+    @classmethod
+    def _as_vllm_writes_it(cls, count: object) -> object:
+        if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kK])", str(count)):
+            return int(float(match[1]) * (1000 if match[2] == "k" else 1024))
+        return None if str(count) in ("auto", "-1") else count
 
 
 AsyncEngineArgs = EngineArgs

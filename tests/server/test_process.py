@@ -67,6 +67,11 @@ def test_a_model_after_a_list_is_not_taken_for_a_key(parse, capsys):
     assert parse("org/model --api-key one two")[1].api_key == ["one", "two"]
 
 
+def test_a_repeated_flag_adds_up_and_a_context_may_be_written_in_thousands(parse):
+    engine, server = parse("DIR --lora-modules a=x --lora-modules b=y --max-model-len 32K")
+    assert (server.adapters(), engine.max_model_len) == ({"a": "x", "b": "y"}, 32768)
+
+
 def test_mistakes_are_reported_before_the_model_loads(capsys, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, named in [

@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser, model: type[BaseModel], title: st
         if dict in kinds:
             settings["type"] = _mapping
         elif list in kinds:
-            settings["nargs"] = "+"
+            settings |= {"nargs": "+", "action": "extend"}
         elif bool in kinds:
             settings = {"action": argparse.BooleanOptionalAction}
         default = f" Default: {field.default}." if field.default and not field.is_required() else ""

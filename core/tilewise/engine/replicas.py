@@ -52,7 +52,8 @@ class Replicas(Host):
             threading.Thread(target=loop, name="tilewise-replicas", daemon=True).start()
 
     def stats(self) -> Stats:
-        return Stats(*map(sum, zip(*map(astuple, self._stats), strict=True)))
+        total = Stats(*map(sum, zip(*map(astuple, self._stats), strict=True)))
+        return replace(total, seconds_in_step=max(stats.seconds_in_step for stats in self._stats))
 
     def stop(self) -> None:
         self._die("the engine has been shut down")

@@ -21,3 +21,4 @@ class Stats:
     waiting: int = 0
     used_blocks: int = 0
     total_blocks: int = 0
+    seconds_in_step: float = 0.0  # for `AsyncLLM`: how long the present step has run, in the slowest replica

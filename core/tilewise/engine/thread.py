@@ -2,8 +2,10 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from tilewise.engine.engine import Engine, Work
@@ -22,6 +24,7 @@ class EngineThread(Host):
     def __init__(self, args: EngineArgs) -> None:
         super().__init__()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._step_begun: float | None = None
         started: Future[tuple[Intake, Engine]] = Future()
         self._thread = threading.Thread(target=self._main, args=(args, started), name="tilewise-engine", daemon=True)
         self._thread.start()
@@ -32,7 +35,8 @@ class EngineThread(Host):
             raise
 
     def stats(self) -> Stats:
-        return self._engine.stats()
+        begun = self._step_begun
+        return replace(self._engine.stats(), seconds_in_step=time.monotonic() - begun if begun else 0.0)
 
     def stop(self) -> None:
         self._send(None)
@@ -74,5 +78,7 @@ class EngineThread(Host):
                 if command is None:
                     return
                 command()
-            for request_id, result in engine.step():
+            self._step_begun = time.monotonic()
+            results, self._step_begun = engine.step(), None
+            for request_id, result in results:
                 self._deliver(request_id, result)

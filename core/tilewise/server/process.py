@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import threading
-import time
 
 import psutil
 import uvicorn
@@ -75,7 +74,6 @@ def bind(args: ServerArgs) -> socket.socket:
 class Server(uvicorn.Server):
     def __init__(self, llm: AsyncLLM, args: ServerArgs) -> None:
         self._llm, self._args, self._halt = llm, args, Halt()
-        self._steps, self._progressed = 0, time.monotonic()
         self._idle: set[tuple[object, object]] = set()
         self.lost = False
         config = uvicorn.Config(
@@ -128,9 +126,6 @@ class Server(uvicorn.Server):
     def _loss(self) -> str | None:
         if self._llm.errored:
             return "the engine has stopped"
-        stats, now = self._llm.stats(), time.monotonic()
-        if stats.steps != self._steps or not (stats.running or stats.waiting):
-            self._steps, self._progressed = stats.steps, now
-        if now - self._progressed > self._args.step_timeout:
+        if self._llm.stats().seconds_in_step > self._args.step_timeout:
             return f"the engine has finished no step in {self._args.step_timeout:g} s (--step-timeout)"
         return None

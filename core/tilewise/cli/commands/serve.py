@@ -4,28 +4,15 @@ import argparse
 import logging
 
 from tilewise.cli.flags import add_flags, given
-from tilewise.engine_args import EngineArgs
+from tilewise.engine_args import HARMLESS, SWITCH, EngineArgs
 from tilewise.server.options import ServerArgs
 
 _SHORT_FLAGS = {"-tp": "tensor_parallel_size", "-dp": "data_parallel_size", "-q": "quantization"}
-# vLLM's flags that cannot change an answer here.
-_IDLE_SWITCHES = (
-    *("--enable-chunked-prefill", "--disable-custom-all-reduce", "--disable-frontend-multiprocessing"),
-    *("--disable-mm-preprocessor-cache", "--enable-prompt-tokens-details", "--disable-fastapi-docs"),
-    *("--disable-log-requests", "--enable-log-requests"),
-)
-_IDLE_OPTIONS = {  # with the values that ask for nothing, or None if all do
-    **dict.fromkeys(["--swap-space", "--max-seq-len-to-capture", "--compilation-config", "--num-scheduler-steps"]),
-    **dict.fromkeys(["--mm-encoder-tp-mode", "--mm-processor-cache-type", "--max-cpu-loras", "--max-log-len"]),
-    "--chat-template-content-format": ("auto", "string", "openai"),
-    "--guided-decoding-backend": ("auto", "guidance", "xgrammar", "outlines"),
-    "--tokenizer-mode": ("auto", "hf"),
-    "--config-format": ("auto", "hf"),
-    "--kv-cache-dtype": ("auto",),
-    "--task": ("auto", "generate"),
-    "--runner": ("auto", "generate"),
-    "--pipeline-parallel-size": ("1",),
-    "--cpu-offload-gb": ("0",),
+_IDLE = {name: values for name, values in HARMLESS.items() if name not in ServerArgs.model_fields} | {
+    **dict.fromkeys(["disable_frontend_multiprocessing", "enable_prompt_tokens_details"], SWITCH),
+    **dict.fromkeys(["disable_fastapi_docs", "disable_log_requests", "enable_log_requests"], SWITCH),
+    "chat_template_content_format": ("auto", "string", "openai"),
+    "max_log_len": None,
 }
 
 
@@ -37,10 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         text = f"The same as --{name.replace('_', '-')}."
         parser.add_argument(flag, dest=name, default=argparse.SUPPRESS, metavar="VALUE", help=text)
     idle = parser.add_argument_group("accepted for vLLM's sake, with no effect")
-    for flag in _IDLE_SWITCHES:
-        idle.add_argument(flag, action=argparse.BooleanOptionalAction)
-    for flag, values in _IDLE_OPTIONS.items():
-        idle.add_argument(flag, choices=values, metavar=None if values else "ANY")
+    for name, values in _IDLE.items():
+        flag = f"--{name.replace('_', '-')}"
+        if values is SWITCH:
+            idle.add_argument(flag, action=argparse.BooleanOptionalAction)
+        else:
+            idle.add_argument(flag, choices=values and [*map(str, values)], metavar=None if values else "ANY")
 
 
 def run(arguments: argparse.Namespace) -> int:
