@@ -9,10 +9,15 @@ from .jagged import Jagged as Jagged
 from .jagged import Tiles as Tiles
 from .plan import ImageEmbeddings as ImageEmbeddings
 from .plan import ImagePlan as ImagePlan
+from .plan import LongestEdge as LongestEdge
 from .plan import Options as Options
+from .plan import OptionsT as OptionsT
 from .plan import Slot as Slot
 from .processor import HFProcessor as HFProcessor
 from .processor import MultiModalProcessor as MultiModalProcessor
+from .processor import PlanT as PlanT
+from .settings import require as require
+from .settings import validated as validated
 from .spec import DecoderConfig as DecoderConfig
 from .spec import ModelSpec as ModelSpec
 from .spec import VisionModel as VisionModel

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,25 +37,39 @@ class Checkpoint:
 
     def json(self, file: str) -> dict[str, Any]:
         """The content of a JSON file, or nothing if the checkpoint lacks it."""
-        path = self.folder / file
-        try:
-            return json.loads(path.read_bytes()) if path.is_file() else {}
-        except ValueError as error:
-            raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+        return _json(self.folder / file)
+
+    def tokenizer_json(self, file: str) -> dict[str, Any]:
+        return _json(self.tokenizer_folder / file)
+
+    def image_settings(self) -> dict[str, Any]:
+        """What transformers would build the image processor from, or nothing."""
+        return self.json("processor_config.json").get("image_processor") or self.json("preprocessor_config.json")
 
     def load_config(self) -> Any:
         """The config with transformers' defaults filled in, for an architecture that transformers has."""
         return self._load(transformers.AutoConfig, self.folder, "config")
 
-    def load_tokenizer(self, kind: Any = None) -> Any:
+    def load_tokenizer(self, kind: Any = None, **settings: Any) -> Any:
         """`kind` is the transformers class to use where the checkpoint names one of its own."""
-        return self._load(kind or transformers.AutoTokenizer, self.tokenizer_folder, "tokenizer")
+        config = self.tokenizer_json("config.json")
+        if kind is None and "model_type" in config and config["model_type"] not in transformers.CONFIG_MAPPING:
+            # AutoTokenizer would fall back on the same config, with a warning that the model may not work.
+            settings["config"] = transformers.PreTrainedConfig.from_dict(config)
+        return self._load(kind or transformers.AutoTokenizer, self.tokenizer_folder, "tokenizer", **settings)
 
-    def load_image_processor(self) -> Any:
+    def load_image_processor(self, kind: Any = None) -> Any:
+        """`kind` is the Pillow image processor to use, whichever the checkpoint names."""
         # Without torchvision, some versions export only a stand-in under this name at the top level.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        return self._load(AutoImageProcessor, self.folder, "image processor", backend="pil")
+        loader, backend = (kind, {}) if kind else (AutoImageProcessor, {"backend": "pil"})
+        load = partial(self._load, loader, self.folder, "image processor", **backend)
+        saved = self.image_settings()
+        if not saved.get("size") and saved.keys() & {"min_pixels", "max_pixels"}:
+            # Given no size, transformers 5.17 writes these into the default that its class shares.
+            return load(size=dict(load(min_pixels=None, max_pixels=None).size))
+        return load()
 
     def chat_template(self) -> str | None:
         """The processor's template. The tokenizer may have another, which often knows nothing of images."""
@@ -65,8 +79,9 @@ class Checkpoint:
         files = ("chat_template.json", "processor_config.json")
         return next(filter(None, (self.json(file).get("chat_template") for file in files)), None)
 
-    def weight_files(self, names: Sequence[str] = _WEIGHTS) -> list[Path]:
-        """The first of these that the checkpoint has, whole or in shards."""
+    def weight_files(self, names: Sequence[str] = ()) -> list[Path]:
+        """The first of these that the checkpoint has, whole or in shards. By default, the model's own weights."""
+        names = names or [*_WEIGHTS, *self._autogptq_weights()]
         lacking = [f"has none of {', '.join(names)}"]
         for name in names:
             shards = sorted(set(self.json(f"{name}.index.json").get("weight_map", {}).values()))
@@ -81,7 +96,14 @@ class Checkpoint:
                 lacking.append(f"lacks {', '.join(missing)}, which {name}.index.json lists")
         raise CheckpointError(f"{self.name} {lacking[-1]}")
 
-    def _load(self, loader: Any, folder: Path, what: str, **settings: str) -> Any:
+    def _autogptq_weights(self) -> list[str]:
+        if not (settings := self.json("quantize_config.json")):
+            return []
+        usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size', -1)}g"
+        stems = dict.fromkeys(filter(None, [settings.get("model_file_base_name"), usual]))
+        return [f"{stem}.{suffix}" for stem in stems for suffix in ("safetensors", "bin")]
+
+    def _load(self, loader: Any, folder: Path, what: str, **settings: Any) -> Any:
         try:
             return loader.from_pretrained(folder, trust_remote_code=False, **settings)
         except (OSError, ValueError) as error:
@@ -92,7 +114,15 @@ class _Silent(tqdm):  # type: ignore[type-arg]
     """No progress bar for the small files that are checked at every start."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings | {"disable": True})
+        settings["disable"] = True
+        super().__init__(*arguments, **settings)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
 
 
 def _folder(name: str, revision: str | None, patterns: list[str]) -> Path:

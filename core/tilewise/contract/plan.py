@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from tilewise.contract.geometry import Grid, Size
@@ -15,6 +15,12 @@ class Options(BaseModel):
     """What a family takes in `mm_processor_kwargs`. Subclass it with one field each; None means the checkpoint's."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class LongestEdge(Options):
+    """transformers' `size` option, for a family that scales an image by its longer side."""
+
+    longest_edge: int = Field(ge=1, le=4096)
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)

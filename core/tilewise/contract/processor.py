@@ -1,11 +1,13 @@
 """How a family turns an image into tiles and tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 from PIL.Image import Image
+from tokenizers import AddedToken
 from torch import Tensor
 
 from tilewise.contract.checkpoint import Checkpoint
@@ -30,6 +32,16 @@ class HFProcessor:
         mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0.0, 1.0)
         mean, std = (torch.tensor(values, dtype=torch.float64).expand(3) for values in (mean, std))
         return (rescale / std).float(), (-mean / std).float()
+
+    def mean_color(self) -> tuple[int, ...]:
+        """The colour that normalisation takes to about zero."""
+        return tuple(int(255 * mean) for mean in self.image_processor.image_mean)
+
+    def make_ordinary(self, tokens: Iterable[str]) -> None:
+        """For tags that users write and the model answers with. As special tokens they would be lost both ways."""
+        added = self.tokenizer.get_added_vocab()
+        plain = [AddedToken(token, normalized=False, special=False) for token in tokens if token in added]
+        self.tokenizer.backend_tokenizer.add_tokens(plain)
 
     def token_id(self, token: str) -> int:
         token_id: int | None = self.tokenizer.backend_tokenizer.token_to_id(token)

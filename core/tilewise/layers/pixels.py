@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
@@ -10,6 +11,11 @@ from tilewise.contract.geometry import Grid, Size
 
 def as_tile(image: Image) -> Tensor:  # uint8 [height, width, 3]
     return torch.from_numpy(np.array(image))
+
+
+def shape_only(size: Size) -> NDArray[np.uint8]:  # [3, height, width]
+    """Takes no memory. It is for transformers' geometry helpers, which ask for an image and read only its shape."""
+    return np.broadcast_to(np.uint8(0), (3, size.height, size.width))
 
 
 def cut_tiles(image: Image, tile: Size) -> list[Tensor]:

@@ -59,6 +59,10 @@ class ViTConfig:
             positions=(config.image_size // config.patch_size) ** 2,
         )
 
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
     def make_norm(self) -> nn.Module:
         return RMSNorm(self.width, self.eps) if self.norm == "rms" else nn.LayerNorm(self.width, self.eps)
 
@@ -74,11 +78,6 @@ class ViT(nn.Module):
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
         self.post_layernorm = config.make_norm() if config.post_norm else nn.Identity()
 
-    def embed(self, tiles: Tiles, positions: Tensor | None = None) -> Jagged:
-        """The input of the first layer. A class token comes first in its tile."""
-        states = self.embeddings(tiles, positions)
-        return states.with_values(self.pre_layernorm(states.values))
-
     def forward(
         self,
         tiles: Tiles,
@@ -92,15 +91,16 @@ class ViT(nn.Module):
     def states_after(
         self, depths: Sequence[int], tiles: Tiles, positions: Tensor | None = None, angles: Tensor | None = None
     ) -> list[Jagged]:
-        """The states after each of these numbers of layers, without the last norm."""
-        x = (embedded := self.embed(tiles, positions)).values
+        """The states after each of these numbers of layers, without the last norm. A class token leads its tile."""
+        embedded = self.embeddings(tiles, positions)
+        x = self.pre_layernorm(embedded.values)
+        kept = {0: embedded.with_values(x)} if 0 in depths else {}
         segments, restore = embedded, None
         if self.config.window:  # patches are put in the windows' order once, which the global layers do not mind
             windows = _windows(tiles.grids, self.config.window)
             x, restore = x[kernels.upload(windows.values, x.device)], kernels.upload(windows.values.argsort(), x.device)
             segments, angles = windows, None if angles is None else angles[windows.values]
         rotation = None if angles is None else kernels.rotation(kernels.upload(angles, x.device), x.dtype)
-        kept = {0: embedded} if 0 in depths else {}
         for index, layer in enumerate(self.layers[: max(depths)]):
             x = layer((embedded if index in self.config.global_layers else segments).with_values(x), rotation).values
             if index + 1 in depths:
@@ -113,6 +113,12 @@ def bucketed_positions(grid: Grid, side: int) -> Tensor:  # [patches]
     boundaries = torch.arange(1 / side, 1.0, 1 / side)
     rows, columns = (torch.bucketize(torch.arange(n) * (1 / torch.tensor(n)), boundaries, right=True) for n in grid)
     return (rows[:, None] * side + columns).flatten()
+
+
+def rotary_angles(grids: Sequence[Grid], by_row: Tensor, by_column: Tensor) -> Tensor:  # [patches, frequencies]
+    """The first frequencies turn with a patch's row, and the others with its column."""
+    places = torch.cat([torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids])
+    return torch.cat([places[:, :1] * by_row, places[:, 1:] * by_column], dim=1)
 
 
 def _windows(grids: Sequence[Grid], side: int) -> Jagged:
@@ -189,7 +195,7 @@ class _Layer(nn.Module):
         self.scale1 = nn.Parameter(torch.empty(config.width)) if config.layer_scale else None
         self.scale2 = nn.Parameter(torch.empty(config.width)) if config.layer_scale else None
 
-    def forward(self, states: Jagged, rotation: kernels.Rotation | None = None) -> Jagged:
+    def forward(self, states: Jagged, rotation: kernels.Rotation | None) -> Jagged:
         x = states.values
         if self.scale1 is None or self.scale2 is None:
             x = self.self_attn(self.layer_norm1(x), states.offsets, rotation, residual=x)

@@ -4,7 +4,6 @@ import importlib.util
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -95,7 +94,7 @@ class TransformersReference:
         kind = _for_images(_processor_name(checkpoint))
         accepted = inspect.signature(kind.__init__).parameters
         saved = {name: value for name, value in checkpoint.json("processor_config.json").items() if name in accepted}
-        parts = {"image_processor": _image_processor(checkpoint), "tokenizer": checkpoint.load_tokenizer()}
+        parts = {"image_processor": checkpoint.load_image_processor(), "tokenizer": checkpoint.load_tokenizer()}
         try:
             return kind(**saved | dict.fromkeys(kind.get_attributes()) | parts | self._settings)
         except (AttributeError, ImportError, TypeError) as error:
@@ -181,14 +180,6 @@ def _unflattened(patches: Tensor, grids: Tensor, settings: Any) -> Iterator[Tens
     for own, (_, rows, columns) in zip(patches.split(grids.prod(1).tolist()), grids.tolist(), strict=True):
         frame = own.view(rows // merge, columns // merge, merge, merge, 3, -1, side, side).select(5, 0)
         yield frame.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * side, columns * side)
-
-
-def _image_processor(checkpoint: Checkpoint) -> Any:
-    """Some write a checkpoint's settings into their class's `size`, for which `patching` would blame the plugin."""
-    kind = type(loaded := checkpoint.load_image_processor())
-    if "size" in vars(kind):
-        kind.size = copy(getattr(pristine(kind.__module__), kind.__name__).size)
-    return loaded
 
 
 def _processor_name(checkpoint: Checkpoint) -> str:

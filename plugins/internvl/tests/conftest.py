@@ -1,5 +1,4 @@
 from functools import cache
-from pathlib import Path
 
 import pytest
 
@@ -19,11 +18,3 @@ def llm(folder):
     """Gives a variant's engine, with the caches off."""
     options = {"dtype": "float32", "enable_prefix_caching": False, "mm_processor_cache_gb": 0, "max_num_seqs": 8}
     return cache(lambda variant: LLM(folder(variant), **options))
-
-
-@pytest.fixture
-def published():
-    folder = Path(__file__).parents[4] / "shared" / "checkpoints"
-    if not folder.is_dir():
-        pytest.skip("needs the published checkpoints' metadata")
-    return lambda name: folder / f"OpenGVLab--{name}"

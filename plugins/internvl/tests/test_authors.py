@@ -8,9 +8,9 @@ import pytest
 
 from tilewise import SamplingParams
 from tilewise.contract import Checkpoint, Size, Slot
+from tilewise.layers import sentencepiece_tokenizer
 from tilewise_internvl import tilewise_model
 from tilewise_internvl.processor import InternVLOptions
-from tilewise_internvl.tokenizer import load_tokenizer
 
 from .authors_layout import VARIANTS, picture, write_internlm2, write_phi3
 
@@ -73,16 +73,16 @@ def test_a_chat_stops_at_the_end_of_the_turn_and_leaves_out_the_marker(llm, vari
 )
 def test_a_bare_sentencepiece_model_gives_the_ids_of_its_own_class(tmp_path, name, write):
     write(tmp_path)
-    assert load_tokenizer(Checkpoint.open(tmp_path))(TOKENS["texts"]).input_ids == TOKENS[name]
+    assert sentencepiece_tokenizer(tmp_path)(TOKENS["texts"]).input_ids == TOKENS[name]
 
 
 def test_phi3_gives_the_ids_of_its_own_class_but_for_a_space_before_a_leading_space_or_marker(tmp_path):
     write_phi3(tmp_path)
     texts = [f" {text}" if text.startswith((" ", "<|")) else text for text in TOKENS["texts"]]
-    assert load_tokenizer(Checkpoint.open(tmp_path))(texts).input_ids == TOKENS["phi3"]
+    assert sentencepiece_tokenizer(tmp_path)(texts).input_ids == TOKENS["phi3"]
 
 
 def test_the_published_internlm2_vocabulary_gives_the_authors_ids_and_decodes_back(published):
-    tokenizer = load_tokenizer(Checkpoint.open(published("InternVL2-8B")))
+    tokenizer = sentencepiece_tokenizer(published("OpenGVLab/InternVL2-8B"))
     assert tokenizer(TOKENS["texts"]).input_ids == TOKENS["published"]
     assert [tokenizer.decode(ids[1:]) for ids in TOKENS["published"]] == TOKENS["texts"]

@@ -1,6 +1,7 @@
 """The authors' layout: the laws, its settings, and the published checkpoints at full size."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -10,11 +11,22 @@ from sentencepiece import SentencePieceProcessor
 
 from tilewise import LLM, InputError, SamplingParams, testing
 from tilewise.contract import Checkpoint, CheckpointError
+from tilewise.layers import sentencepiece_tokenizer
 from tilewise.runner.weights import Model, load_weights
 from tilewise_internvl import tilewise_model
-from tilewise_internvl.tokenizer import load_tokenizer
 
-from .authors_layout import INTERNLM2, PHI3, VARIANTS, VIT_300M, decoder, shapes, write, write_internlm2, write_qwen
+from .authors_layout import (
+    INTERNLM2,
+    PHI3,
+    VARIANTS,
+    VIT_300M,
+    decoder,
+    shapes,
+    write,
+    write_internlm2,
+    write_phi3,
+    write_qwen,
+)
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BRIEF = SamplingParams(max_tokens=1)
@@ -83,16 +95,52 @@ def test_users_text_cannot_spell_a_control_token(llm, text):
     assert spelled == plain
 
 
+def edit_tokenizer(folder, edit):
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    edit(settings)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize("variant", ["internlm2", "qwen2"])
+def test_a_user_can_write_the_tags_of_grounding(tmp_path, variant):
+    def add_tag(settings):
+        added = settings["added_tokens_decoder"]
+        added[max(map(int, added)) + 1] = {"content": "<ref>", "special": True, "normalized": False}
+
+    edit_tokenizer(write(tmp_path, VARIANTS[variant]), add_tag)
+    llm = LLM(tmp_path)
+    [output] = llm.chat([{"role": "user", "content": "Find <ref>"}], BRIEF)
+    assert llm.get_tokenizer().get_added_vocab()["<ref>"] in output.prompt_token_ids
+
+
+def test_a_llama_decoder_may_have_sentencepiece_with_no_start_token_and_normalised_markers(tmp_path):
+    def as_yi(settings):
+        settings |= {"legacy": True, "add_bos_token": False}
+        for token in settings["added_tokens_decoder"].values():
+            token["normalized"] = True
+
+    write_phi3(write(tmp_path, VARIANTS["llama3-6b"]))
+    edit_tokenizer(tmp_path, as_yi)
+    hf = tilewise_model(Checkpoint.open(tmp_path)).processor.hf
+    assert hf.tokenizer("the<img>").input_ids == [hf.token_id("▁the"), hf.token_id("<img>")]
+
+
+def test_loading_the_tokenizer_does_not_warn_of_the_authors_model_type(folder, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    Checkpoint.open(folder("qwen2")).load_tokenizer()
+    assert not caplog.records
+
+
 def test_a_damaged_tokenizer_model_is_named(tmp_path):
     write_internlm2(tmp_path)
     (tmp_path / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(CheckpointError, match=r"tokenizer\.model"):
-        load_tokenizer(Checkpoint.open(tmp_path))
+        sentencepiece_tokenizer(tmp_path)
 
 
 def test_the_published_internlm2_vocabulary_encodes_any_text_as_sentencepiece_does(published):
-    folder = published("InternVL2-8B")
-    ours = load_tokenizer(Checkpoint.open(folder))
+    folder = published("OpenGVLab/InternVL2-8B")
+    ours = sentencepiece_tokenizer(folder)
     theirs = SentencePieceProcessor(str(folder / "tokenizer.model"))
     pieces = st.integers(355, 92396).map(theirs.id_to_piece)  # neither NUL, on which its versions differ, nor spares
     characters = st.characters(codec="utf-8", min_codepoint=1)
@@ -106,7 +154,7 @@ def test_the_published_internlm2_vocabulary_encodes_any_text_as_sentencepiece_do
 
 
 def test_every_name_in_the_published_index_is_consumed_at_full_size(published):
-    folder = published("InternVL2-8B")
+    folder = published("OpenGVLab/InternVL2-8B")
     index = Checkpoint.open(folder).json("model.safetensors.index.json")
     testing.check_weight_names(folder, index["weight_map"])
     # The index has no shapes, but its names and size vouch for those that the other tests use.
@@ -118,7 +166,7 @@ def test_every_name_in_the_published_index_is_consumed_at_full_size(published):
 @pytest.mark.parametrize("name", ["InternVL2-1B", "InternVL2-8B", "InternVL3-38B"])
 def test_the_authors_weights_are_read_in_our_shapes_at_full_size(published, tmp_path, name):
     write_qwen(tmp_path)
-    checkpoint = Checkpoint.open(published(name), tokenizer=tmp_path)
+    checkpoint = Checkpoint.open(published(f"OpenGVLab/{name}"), tokenizer=tmp_path)
     weights = {name: torch.empty(shape, device="meta") for name, shape in shapes(checkpoint.config).items()}
     spec = tilewise_model(checkpoint)
     model = Model(spec, spec.decoder.default_context)

@@ -118,4 +118,5 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(tmp_path, settings, m
 @pytest.mark.parametrize("name", ["InternVL3-1B-hf", "InternVL3-38B-hf"])
 def test_every_weight_that_transformers_saves_is_consumed_at_full_size(published, tmp_path, name):
     tokenizer().save_pretrained(tmp_path)
-    testing.check_weight_names(published(name), testing.transformers_weight_names(published(name)), tokenizer=tmp_path)
+    folder = published(f"OpenGVLab/{name}")
+    testing.check_weight_names(folder, testing.transformers_weight_names(folder), tokenizer=tmp_path)

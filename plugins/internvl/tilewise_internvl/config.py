@@ -8,7 +8,7 @@ from transformers import AutoConfig, InternVLVisionConfig
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig
+from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig, require
 from tilewise.layers import ViTConfig
 
 _DECODERS = {
@@ -45,8 +45,8 @@ def read_config(checkpoint: Checkpoint) -> Config:
 
 def _native(config: Mapping[str, Any]) -> Config:
     theirs = _INTERNVIT_6B | config["vision_config"]
-    _require("image_fold", config.get("image_fold"), None)
-    _require("vision_config.use_moe", theirs.get("use_moe", False), False)
+    require("image_fold", config.get("image_fold"), None)
+    require("vision_config.use_moe", theirs.get("use_moe", False), False)
     renamed = {"attention_bias": theirs.get("qkv_bias", False), "use_qk_norm": theirs.get("qk_normalization", True)}
     vision = InternVLVisionConfig(**theirs | renamed)
     side = config.get("force_image_size") or theirs["image_size"]
@@ -69,10 +69,10 @@ def _native(config: Mapping[str, Any]) -> Config:
 def _hf(checkpoint: Checkpoint) -> Config:
     config, image_processor = checkpoint.load_config(), checkpoint.load_image_processor()
     vision, size = config.vision_config, image_processor.size
-    _require("vision_feature_select_strategy", config.vision_feature_select_strategy, "default")
-    _require("vision_config.use_mean_pooling", vision.use_mean_pooling, True)
-    _require("vision_config.use_absolute_position_embeddings", vision.use_absolute_position_embeddings, True)
-    _require("the image processor's width", size.width, size.height)
+    require("vision_feature_select_strategy", config.vision_feature_select_strategy, "default")
+    require("vision_config.use_mean_pooling", vision.use_mean_pooling, True)
+    require("vision_config.use_absolute_position_embeddings", vision.use_absolute_position_embeddings, True)
+    require("the image processor's width", size.width, size.height)
     # transformers' combined processor turns tiling on, whatever the file says.
     vars(image_processor).update(crop_to_patches=True, use_thumbnail=True, pad2square=False)
     merge = _merge(config.downsample_ratio)
@@ -83,7 +83,7 @@ def _hf(checkpoint: Checkpoint) -> Config:
 
 def _tower(vision: Any, side: int, merge: int, layer: object) -> ViTConfig:
     patch_size, states = vision.patch_size[0], range(vision.num_hidden_layers + 1)
-    _require("vision_config.norm_type", vision.norm_type, "layer_norm", "rms_norm")
+    require("vision_config.norm_type", vision.norm_type, "layer_norm", "rms_norm")
     if not isinstance(layer, int) or not -len(states) <= layer < len(states):
         raise CheckpointError(f"the features come from layer {layer}, but must come from one of 0 to {states[-1]}")
     if side % (patch_size * merge):
@@ -108,13 +108,13 @@ def _tower(vision: Any, side: int, merge: int, layer: object) -> ViTConfig:
 
 def _decoder(config: Mapping[str, Any]) -> DecoderConfig:
     architecture = config["architectures"][0]
-    _require("llm_config.architectures", architecture, *_DECODERS)
+    require("llm_config.architectures", architecture, *_DECODERS)
     settings = {**config, "model_type": _DECODERS[architecture]}
     if architecture == "InternLM2ForCausalLM":
         settings["attention_bias"] = config.get("bias", True)
     if architecture == "Phi3ForCausalLM" and config.get("rope_scaling"):
         # transformers reads Phi-3's "yarn" as LongRoPE, but the authors' code scales it otherwise.
-        _require("llm_config.rope_scaling.type", config["rope_scaling"].get("type", "longrope"), "su", "longrope")
+        require("llm_config.rope_scaling.type", config["rope_scaling"].get("type", "longrope"), "su", "longrope")
         short = config.get("original_max_position_embeddings", 4096)
         settings["rope_scaling"] = config["rope_scaling"] | {  # transformers 5.17 does not infer these from "su"
             "rope_type": "longrope",
@@ -125,10 +125,5 @@ def _decoder(config: Mapping[str, Any]) -> DecoderConfig:
 
 
 def _merge(ratio: float) -> int:
-    _require("downsample_ratio", ratio, 1, 0.5, 0.25, 0.125)
+    require("downsample_ratio", ratio, 1, 0.5, 0.25, 0.125)
     return round(1 / ratio)
-
-
-def _require(setting: str, value: object, *supported: object) -> None:
-    if value not in supported:
-        raise CheckpointError(f"{setting} is {value!r}, but Tilewise supports {', '.join(map(repr, supported))}")

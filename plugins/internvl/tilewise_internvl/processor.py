@@ -19,11 +19,11 @@ from tilewise.contract import (
     Size,
     Slot,
 )
-from tilewise.layers import as_tile, cut_tiles, pad_to_square
+from tilewise.layers import as_tile, cut_tiles, pad_to_square, sentencepiece_tokenizer
 from tilewise_internvl.config import Config
-from tilewise_internvl.tokenizer import load_tokenizer
 
 START, ROW, END = "<img>", "<IMG_CONTEXT>", "</img>"
+_GROUNDING = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
 _MOST_TILES = 128  # they would fill a context of 32768 tokens
 
 
@@ -55,8 +55,13 @@ class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
         self.start_token, self.row_token, self.end_token = map(self.hf.token_id, (START, ROW, END))
 
     def hf_processor(self) -> HFProcessor:
-        tokenizer = load_tokenizer(self.checkpoint) if self.config.native else self.checkpoint.load_tokenizer()
-        return HFProcessor(self.config.image_processor, tokenizer)
+        folder = self.checkpoint.tokenizer_folder
+        # The authors train with tokenizer.model where there is one, even beside a tokenizer.json.
+        bare = self.config.native and (folder / "tokenizer.model").is_file()
+        tokenizer = sentencepiece_tokenizer(folder) if bare else self.checkpoint.load_tokenizer()
+        hf = HFProcessor(self.config.image_processor, tokenizer)
+        hf.make_ordinary(_GROUNDING)
+        return hf
 
     def plan(self, size: Size, slot: Slot[InternVLOptions]) -> InternVLPlan:
         settings, tile = self.hf.image_processor, Size(self.side, self.side)
@@ -70,8 +75,7 @@ class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
     def tiles(self, image: Image, plan: InternVLPlan) -> list[Tensor]:
         resample, tile = self.hf.image_processor.resample, plan.tiles[0]
         if plan.padded:
-            background = tuple(int(255 * mean) for mean in self.hf.image_processor.image_mean)
-            return [as_tile(pad_to_square(image, self.side, resample, background))]
+            return [as_tile(pad_to_square(image, self.side, resample, self.hf.mean_color()))]
         crops = cut_tiles(image.resize(plan.grid.size(self.side), resample), tile)
         return crops if len(crops) == len(plan.tiles) else [*crops, as_tile(image.resize(tile, resample))]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tilewise.contract import DecoderConfig, WeightMap
+from tilewise.layers import ORIGINAL_LLAMA, decoder_renames, prefix_of
 from tilewise_internvl.config import Config
 
 _LORA_SCALE = 2  # the authors' code fixes alpha at twice the rank
@@ -29,37 +30,17 @@ _NATIVE = {
     r"^vision\.projector\.fc1": "mlp1.1",
     r"^vision\.projector\.fc2": "mlp1.3",
 }
-_INTERNLM2 = {
-    "embed_tokens": "tok_embeddings",
-    "lm_head": "output",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
-    r"self_attn\.qkv_proj": "attention.wqkv",
-    r"self_attn\.o_proj": "attention.wo",
-    r"mlp\.gate_proj": "feed_forward.w1",
-    r"mlp\.down_proj": "feed_forward.w2",
-    r"mlp\.up_proj": "feed_forward.w3",
-}
+_INTERNLM2 = ORIGINAL_LLAMA | {r"self_attn\.qkv_proj": "attention.wqkv", r"self_attn\.o_proj": "attention.wo"}
 _HF = {
-    r"^decoder\.lm_head": "lm_head",
-    r"^decoder": "model.language_model",
-    r"^vision\.tower\.layers": "model.vision_tower.encoder.layer",
-    r"^vision\.tower": "model.vision_tower",
+    r"^vision\.tower\.layers": "vision.tower.encoder.layer",
     "class_embedding": "cls_token",
     "patch_embedding": "patch_embeddings.projection",
     r"position_embedding\.weight": "position_embeddings",
-    r"(vision_tower.*)self_attn": r"\1attention",
+    r"^(vision.*)self_attn": r"\1attention",
     "out_proj": "projection_layer",
     "layer_norm1": "layernorm_before",
     "layer_norm2": "layernorm_after",
     r"scale(\d)": r"lambda_\1",
-    r"^vision\.norm": "model.multi_modal_projector.layer_norm",
-    r"^vision\.projector\.fc": "model.multi_modal_projector.linear_",
-}
-_HF_PUBLISHED = {  # from the names of transformers' modules to those that it saves by default
-    r"^lm_head": "language_model.lm_head",
-    r"^model\.language_model": "language_model.model",
-    r"^model\.": "",
 }
 
 
@@ -68,9 +49,18 @@ def weight_map(config: Config, names: Collection[str]) -> WeightMap:
         internlm2 = any(".tok_embeddings." in name for name in names)
         renames = _NATIVE | (_INTERNLM2 if internlm2 else {}) | _lora_renames(names)
     else:
-        renames = _HF | ({} if any(name.startswith("model.") for name in names) else _HF_PUBLISHED)
+        renames = _HF | decoder_renames(names) | _hf_modules(names)
     used = "|".join(map(str, range(config.tower.layers)))
     return WeightMap(renames, [rf"encoder\.layers?\.(?!({used})\.)", r"\.mask_token$"], partial(_read, config))
+
+
+def _hf_modules(names: Collection[str]) -> dict[str, str]:
+    projector = prefix_of("linear_1.weight", names, "multi_modal_projector.")
+    return {
+        r"^vision\.tower\.": prefix_of("embeddings.cls_token", names, "vision_tower."),
+        r"^vision\.norm": f"{projector}layer_norm",
+        r"^vision\.projector\.fc": f"{projector}linear_",
+    }
 
 
 def _lora_renames(names: Collection[str]) -> dict[str, str]:

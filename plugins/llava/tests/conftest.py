@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from tilewise import testing
@@ -19,11 +17,3 @@ def subject_of(tmp_path_factory):
         return subjects[repr(variant)]
 
     return subject
-
-
-@pytest.fixture
-def published():
-    folder = Path(__file__).parents[4] / "shared" / "checkpoints"
-    if not folder.is_dir():
-        pytest.skip("needs the published checkpoints' metadata")
-    return lambda name: folder / f"llava-hf--{name}"

@@ -62,7 +62,7 @@ def test_the_processors_template_is_used_where_there_is_one(tmp_path):
     ids=["turns", "text", "text first", "two texts"],
 )
 def test_prompts_equal_those_of_transformers_with_the_published_template(subject_of, published, messages):
-    subject, template = subject_of(LLAVA), (published("llava-1.5-7b-hf") / "chat_template.jinja").read_text()
+    subject, template = subject_of(LLAVA), (published("llava-hf/llava-1.5-7b-hf") / "chat_template.jinja").read_text()
     expected = subject.reference.processor.apply_chat_template(
         messages, chat_template=template, add_generation_prompt=True, tokenize=True
     )

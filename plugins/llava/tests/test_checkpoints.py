@@ -98,18 +98,20 @@ def test_the_authors_own_layout_is_pointed_to_its_conversion(tmp_path):
 
 
 def test_every_name_in_the_published_index_is_consumed_at_full_size(published, tmp_path):
-    folder = published("llava-1.5-7b-hf")
+    folder = published("llava-hf/llava-1.5-7b-hf")
     names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     testing.check_weight_names(folder, names, tokenizer=LLAVA.write(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["llava-onevision-qwen2-0.5b-ov-hf", "llava-onevision-qwen2-7b-ov-hf"])
 def test_every_name_that_transformers_saves_for_onevision_is_consumed_at_full_size(published, tmp_path, name):
-    folder = published(name)
+    folder = published(f"llava-hf/{name}")
     testing.check_weight_names(folder, testing.transformers_weight_names(folder), tokenizer=ONEVISION.write(tmp_path))
 
 
 def test_every_name_that_transformers_saves_for_next_is_consumed_at_full_size(published, tmp_path):
     folder = NEXT.write(tmp_path)
-    shutil.copyfile(published("llava-v1.6-mistral-7b-hf") / "config.reconstructed.json", folder / "config.json")
+    shutil.copyfile(
+        published("llava-hf/llava-v1.6-mistral-7b-hf") / "config.reconstructed.json", folder / "config.json"
+    )
     testing.check_weight_names(folder, testing.transformers_weight_names(folder))

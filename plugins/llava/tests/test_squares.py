@@ -3,8 +3,7 @@ import pytest
 from PIL import Image
 from transformers.models.llava.image_processing_pil_llava import LlavaImageProcessorPil
 
-from tilewise.layers import padding
-from tilewise_llava import crop
+from tilewise.layers import cropping, padding
 
 SIDE, BICUBIC, MEAN = 336, Image.Resampling.BICUBIC, (122, 116, 104)
 REFERENCE = LlavaImageProcessorPil(size={"shortest_edge": SIDE}, crop_size=SIDE, do_rescale=False, do_normalize=False)
@@ -26,7 +25,7 @@ def difference(ours, image, **settings):
 @both_ways((1, 2), (335, 336), (336, 337), (161, 184), (700, 841), (3, 301), (340, 4000))
 def test_a_centre_crop_has_the_pixels_of_transformers(size):
     image = noise(size)
-    assert not difference(crop.center_crop(image, SIDE, BICUBIC), image).any()
+    assert not difference(cropping.center_crop(image, SIDE, BICUBIC), image).any()
 
 
 @both_ways((1, 2), (335, 336), (336, 337), (161, 184), (700, 841), (3, 301), (340, 2500))
@@ -37,9 +36,9 @@ def test_a_padded_square_has_the_pixels_of_transformers(size):
 
 @both_ways((1, 40), (7, 300), (101, 2000))
 def test_enlarging_only_the_middle_differs_by_rounding_alone(size, monkeypatch):
-    monkeypatch.setattr(crop, "_LARGEST_ENLARGEMENT", 0)
+    monkeypatch.setattr(cropping, "_LARGEST_ENLARGEMENT", 0)
     image = noise(size)
-    levels = difference(crop.center_crop(image, SIDE, BICUBIC), image)
+    levels = difference(cropping.center_crop(image, SIDE, BICUBIC), image)
     assert levels.max() <= 1
     assert levels.mean() < 0.01
 

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from PIL import Image
 from torch import Tensor
 from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
 from transformers.image_utils import ChannelDimension
 
-from tilewise.contract import Checkpoint, CheckpointError, Grid, ImagePlan, Options, Size, Slot
-from tilewise.layers import as_tile, cut_tiles
-from tilewise_llava.processor import LlavaProcessor, require
+from tilewise.contract import Checkpoint, CheckpointError, Grid, ImagePlan, Options, Size, Slot, require
+from tilewise.layers import as_tile, cut_tiles, shape_only
+from tilewise_llava.processor import LlavaProcessor
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,8 @@ class NextProcessor(LlavaProcessor[Options, AnyResPlan]):
         if plan.canvas is None:
             return [self.padded_tile(image)]
         canvas = Image.new("RGB", plan.canvas.tiles.size(self.side))
-        shape_only = np.broadcast_to(np.uint8(0), (3, image.height, image.width))
-        height, width = get_patch_output_size(shape_only, (canvas.height, canvas.width), ChannelDimension.FIRST)
+        shape = shape_only(Size(*image.size))
+        height, width = get_patch_output_size(shape, (canvas.height, canvas.width), ChannelDimension.FIRST)
         corner = (canvas.width - width) // 2, (canvas.height - height) // 2
         canvas.paste(image.resize((width, height), self.resample), corner)
         return [as_tile(image.resize(self.tile, self.resample)), *cut_tiles(canvas, self.tile)]

@@ -16,14 +16,16 @@ from tilewise.contract import (
     DecoderConfig,
     Jagged,
     ModelSpec,
+    PlanT,
     Tiles,
     VisionModel,
     WeightMap,
+    require,
 )
-from tilewise.layers import MLP, ViT, ViTConfig
+from tilewise.layers import MLP, ViT, ViTConfig, decoder_renames, prefix_of
 from tilewise_llava.anyres import AnyResPlan, NextProcessor, OneVisionProcessor
 from tilewise_llava.chat import missing_template
-from tilewise_llava.processor import LlavaProcessor, OneTileProcessor, PlanT, require
+from tilewise_llava.processor import LlavaProcessor, OneTileProcessor
 
 ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|end|>")  # ChatML, Llama 3 and Phi-3; configs often omit them
 
@@ -75,13 +77,8 @@ class LlavaVision(VisionModel[PlanT]):
         )
 
     def encode(self, tiles: Tiles) -> Jagged:
-        depths, states = self.features.depths, self.tower.embed(tiles)
-        read = {0: states.values}
-        for depth, layer in enumerate(self.tower.layers, 1):
-            states = layer(states)
-            if depth in depths:
-                read[depth] = states.values
-        kept = [read[depth].unflatten(0, (len(tiles), -1))[:, self.features.dropped :] for depth in depths]
+        states = self.tower.states_after(self.features.depths, tiles)
+        kept = [read.values.unflatten(0, (len(tiles), -1))[:, self.features.dropped :] for read in states]
         rows = self.project(torch.cat(kept, dim=-1).flatten(0, 1))
         return Jagged.from_lengths(rows, [self.features.rows] * len(tiles))
 
@@ -109,22 +106,16 @@ class AnyResVision(LlavaVision[AnyResPlan]):
 
 
 def weight_map(names: Collection[str], unread_layers: range) -> WeightMap:
-    """transformers has nested these modules in several ways, so each is found by a weight that it always has."""
-
-    def prefix(landmark: str, published: str) -> str:
-        return next((name.removesuffix(landmark) for name in names if name.endswith(landmark)), published)
-
-    tower = prefix("embeddings.patch_embedding.weight", "vision_tower.vision_model.")
+    tower = prefix_of("embeddings.patch_embedding.weight", names, "vision_tower.vision_model.")
     unread = ["post_layernorm", "head", *(f"encoder.layers.{layer}" for layer in unread_layers)]
     return WeightMap(
         {
-            r"^decoder\.lm_head\.": prefix("lm_head.weight", "language_model.") + "lm_head.",
-            r"^decoder\.": prefix("embed_tokens.weight", "language_model.model."),
+            **decoder_renames(names),
             r"^vision\.tower\.layers": f"{tower}encoder.layers",
             r"^vision\.tower\.pre_layernorm": f"{tower}pre_layrnorm",
             r"^vision\.tower\.": tower,
-            r"^vision\.projector\.fc": prefix("linear_1.weight", "multi_modal_projector.") + "linear_",
-            r"^vision\.newline": prefix("image_newline", "") + "image_newline",
+            r"^vision\.projector\.fc": prefix_of("linear_1.weight", names, "multi_modal_projector.") + "linear_",
+            r"^vision\.newline": prefix_of("image_newline", names, "") + "image_newline",
         },
         unused=[re.escape(f"{tower}{module}.") for module in unread],
     )

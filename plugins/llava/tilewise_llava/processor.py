@@ -1,26 +1,24 @@
 """What all variants share, and LLaVA-1.5 and Interleave, which see an image as one square tile."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
 
 from tilewise.contract import (
     Checkpoint,
-    CheckpointError,
     ImageEmbeddings,
     ImagePlan,
     MultiModalProcessor,
     Options,
+    OptionsT,
+    PlanT,
     Size,
     Slot,
+    require,
 )
-from tilewise.layers import as_tile, pad_to_square
-from tilewise_llava.crop import center_crop
-
-OptionsT = TypeVar("OptionsT", bound=Options)
-PlanT = TypeVar("PlanT", bound=ImagePlan)
+from tilewise.layers import as_tile, center_crop, pad_to_square
 
 
 class LlavaProcessor(MultiModalProcessor[OptionsT, PlanT]):
@@ -51,8 +49,7 @@ class LlavaProcessor(MultiModalProcessor[OptionsT, PlanT]):
         return ImagePlan((), (self.row_token,) * item.rows, self.row_token)
 
     def padded_tile(self, image: Image) -> Tensor:
-        mean_color = tuple(int(channel * 255) for channel in self.hf.image_processor.image_mean)
-        return as_tile(pad_to_square(image, self.side, self.resample, mean_color))
+        return as_tile(pad_to_square(image, self.side, self.resample, self.hf.mean_color()))
 
 
 class OneTileOptions(Options):
@@ -91,8 +88,3 @@ class OneTileProcessor(LlavaProcessor[OneTileOptions, OneTilePlan]):
 
     def dummy_sizes(self, options: OneTileOptions) -> list[Size]:
         return [self.tile]
-
-
-def require(setting: str, value: object, *allowed: object) -> None:
-    if value not in allowed:
-        raise CheckpointError(f"{setting} is {value!r}, but this model needs {' or '.join(map(repr, allowed))}")

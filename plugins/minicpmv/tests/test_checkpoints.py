@@ -1,7 +1,6 @@
 """Which checkpoints load, and what is refused."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,30 +9,23 @@ from tilewise import SamplingParams, testing
 from tilewise.contract import CheckpointError
 from tilewise.testing import Case, Subject
 
-PUBLISHED = Path(__file__).parents[4] / "shared" / "checkpoints"
-NAMES = {"2.5": "openbmb--MiniCPM-Llama3-V-2_5", "2.6": "openbmb--MiniCPM-V-2_6"}
+NAMES = {"2.5": "openbmb/MiniCPM-Llama3-V-2_5", "2.6": "openbmb/MiniCPM-V-2_6"}
 SMALL = Case((300, 200))
 HELLO = [{"role": "user", "content": "Hi"}]
-
-
-@pytest.fixture
-def published(version):
-    if not (PUBLISHED / NAMES[version]).is_dir():
-        pytest.skip("the published metadata is not at hand")
-    return PUBLISHED / NAMES[version]
 
 
 def rendered(subject, **options):
     return subject.llm().chat(HELLO, SamplingParams(max_tokens=1), **options)[0].prompt
 
 
-def test_every_published_weight_is_consumed_at_full_size(published, subject):
-    names = json.loads((published / "model.safetensors.index.json").read_text())["weight_map"]
-    testing.check_weight_names(published, names, tokenizer=subject.checkpoint.folder)
+def test_every_published_weight_is_consumed_at_full_size(published, subject, version):
+    folder = published(NAMES[version])
+    names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    testing.check_weight_names(folder, names, tokenizer=subject.checkpoint.folder)
 
 
-def test_the_published_settings_give_the_plans_of_the_small_checkpoint(published, subject):
-    full = Subject(published, engine={"tokenizer": subject.checkpoint.folder})
+def test_the_published_settings_give_the_plans_of_the_small_checkpoint(published, subject, version):
+    full = Subject(published(NAMES[version]), engine={"tokenizer": subject.checkpoint.folder})
     case = Case((1084, 820), (365, 211))
     assert full.plans(case) == subject.plans(case)
 

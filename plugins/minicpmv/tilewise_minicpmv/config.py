@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import AutoConfig, Idefics2VisionConfig, PreTrainedTokenizerFast, Qwen2Tokenizer, SiglipVisionConfig
 
-from tilewise.contract import CheckpointError, DecoderConfig
-from tilewise.layers import ViTConfig
+from tilewise.contract import CheckpointError, DecoderConfig, require
+from tilewise.layers import ViTConfig, turn_template
 
 _SO400M = {
     "hidden_size": 1152,
@@ -41,9 +41,7 @@ V2_6 = Version(
     SiglipVisionConfig,
     Qwen2Tokenizer,
     ("<|im_end|>", "<|endoftext|>"),
-    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
-    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content + '<|im_end|>' }}\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    turn_template("You are a helpful assistant."),
 )
 _VERSIONS = {"2.5": V2_5, "2.6": V2_6}
 
@@ -59,8 +57,7 @@ class MiniCPMVConfig:
     @staticmethod
     def read(config: dict[str, Any]) -> "MiniCPMVConfig":
         version = _version(config)
-        if config.get("scale_emb", 1) != 1:
-            raise CheckpointError(f"scale_emb is {config['scale_emb']}, but only unscaled embeddings are supported")
+        require("scale_emb", config.get("scale_emb", 1), 1)
         tower = ViTConfig.from_hf(version.tower_config(**(config.get("vision_config") or _SO400M)))
         dropped_layer = None
         if config.get("drop_vision_last_layer", True):

@@ -1,12 +1,9 @@
 """The tokens that stand for an image: its number, its overview, then its slices, a line for each row of them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from PIL.Image import Image, Resampling
-from pydantic import ValidationError
 from torch import Tensor
-from transformers import AddedToken
 
 from tilewise.contract import (
     Checkpoint,
@@ -20,6 +17,7 @@ from tilewise.contract import (
     Options,
     Size,
     Slot,
+    validated,
 )
 from tilewise.layers import as_tile, cut_tiles
 from tilewise_minicpmv.config import V2_5, V2_6, MiniCPMVConfig
@@ -54,7 +52,9 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
         self._newline = self.hf.encode("\n")
 
     def hf_processor(self) -> HFProcessor:
-        return HFProcessor(self._load_slicer(), self._load_tokenizer())
+        hf = HFProcessor(self._load_slicer(), self.checkpoint.load_tokenizer(self.config.version.tokenizer))
+        hf.make_ordinary(_GROUNDING)
+        return hf
 
     def plan(self, size: Size, slot: Slot[MiniCPMVOptions]) -> MiniCPMVPlan:
         grid = self.slicer.grid(size, self._limit(slot.options))
@@ -125,19 +125,7 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
         for name, value in of_model.items():
             if settings[name] != value:
                 raise CheckpointError(f"the preprocessor's {name} is {settings[name]}, but the model's is {value}")
-        try:
-            return Slicer.model_validate(settings)
-        except ValidationError as error:
-            faults = (f"{fault['loc'][0]}={fault['input']!r}: {fault['msg']}" for fault in error.errors())
-            raise CheckpointError(f"its image settings are not supported: {'; '.join(faults)}") from None
-
-    def _load_tokenizer(self) -> Any:
-        tokenizer = self.checkpoint.load_tokenizer(self.config.version.tokenizer)
-        # Users write these tags and the model answers with them. As special tokens they would be lost both ways.
-        added = tokenizer.get_added_vocab()
-        plain = [AddedToken(tag, normalized=False, special=False) for tag in _GROUNDING if tag in added]
-        tokenizer.backend_tokenizer.add_tokens(plain)
-        return tokenizer
+        return validated(Slicer, settings, "the image settings")
 
 
 def _between(marks: tuple[int, int], tokens: tuple[int, ...]) -> tuple[int, ...]:

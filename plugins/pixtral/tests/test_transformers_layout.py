@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +17,6 @@ from tilewise_pixtral.tokenizer import from_tekken
 
 from . import mistral_layout as mistral
 
-PUBLISHED = Path(__file__).parents[4] / "shared" / "checkpoints"
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True)
 SHORT = {"size": {"longest_edge": 300}}
 
@@ -195,7 +193,7 @@ def test_the_checkpoints_template_is_used_whichever_key_it_reads_text_from(subje
 def test_a_setting_that_is_not_honoured_is_refused_by_name(tmp_path, file, setting):
     path = testing.save_metadata(tmp_path, *describe("pixtral")) / file
     path.write_text(json.dumps(json.loads(path.read_bytes()) | setting))
-    with pytest.raises(CheckpointError, match=f"has {next(iter(setting))}="):
+    with pytest.raises(CheckpointError, match=f"^{next(iter(setting))} is "):
         tilewise_model(Checkpoint.open(tmp_path))
 
 
@@ -224,11 +222,10 @@ def test_every_weight_is_consumed_at_full_size_as_saved_and_as_in_a_state_dict(v
     testing.check_weight_names(folder, list(model.state_dict()))
 
 
-@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published metadata")
-@pytest.mark.parametrize("name", ["mistral-community--pixtral-12b", "unsloth--Pixtral-12B-2409"])
-def test_a_published_config_takes_the_weights_that_transformers_saves(name, tmp_path):
+@pytest.mark.parametrize("name", ["mistral-community/pixtral-12b", "unsloth/Pixtral-12B-2409"])
+def test_a_published_config_takes_the_weights_that_transformers_saves(published, name, tmp_path):
     from_tekken(mistral.tekken("pixtral")).save_pretrained(tmp_path)
-    folder = PUBLISHED / name
+    folder = published(name)
     testing.check_weight_names(folder, testing.transformers_weight_names(folder), tokenizer=tmp_path)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 from transformers import MistralConfig
 
-from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig
+from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig, require, validated
 from tilewise.layers import ViTConfig
 
 _EPS = 1e-5  # of the vision tower's norms, which neither layout records
@@ -41,16 +41,12 @@ def read_config(checkpoint: Checkpoint) -> PixtralConfig:
 
 
 def _from_transformers(config: Any) -> PixtralConfig:
-    if config.model_type not in ("llava", "mistral3"):
-        raise CheckpointError(f"config.json has model_type={config.model_type!r}, but must have 'llava' or 'mistral3'")
+    require("model_type", config.model_type, "llava", "mistral3")
     vision, merges = config.vision_config, config.model_type == "mistral3"
-    for name, value, supported in [
-        ("vision_config.model_type", vision.model_type, "pixtral"),
-        ("vision_feature_layer", config.vision_feature_layer, -1),
-        ("vision_feature_select_strategy", "full" if merges else config.vision_feature_select_strategy, "full"),
-    ]:
-        if value != supported:
-            raise CheckpointError(f"config.json has {name}={value!r}, but only {supported!r} is supported")
+    require("vision_config.model_type", vision.model_type, "pixtral")
+    require("vision_feature_layer", config.vision_feature_layer, -1)
+    if not merges:
+        require("vision_feature_select_strategy", config.vision_feature_select_strategy, "full")
     return PixtralConfig(
         layout="transformers",
         decoder=DecoderConfig.from_hf(config.text_config, tied=config.tie_word_embeddings),
@@ -116,11 +112,7 @@ class _Params(_Settings):
 
 
 def _from_params(settings: Mapping[str, Any]) -> PixtralConfig:
-    try:
-        params = _Params.model_validate(settings)
-    except ValidationError as error:
-        faults = (f"{'.'.join(map(str, fault['loc']))} ({fault['msg']})" for fault in error.errors())
-        raise CheckpointError(f"params.json has settings that are not supported: {'; '.join(faults)}") from error
+    params = validated(_Params, settings, "params.json")
     vision = params.vision_encoder
     if vision.spatial_merge_size > 1 and not vision.mm_projector_id:
         raise CheckpointError("params.json has a spatial_merge_size, which needs mm_projector_id='patch_merge'")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tilewise.contract import Checkpoint, Grid, ImagePlan, Jagged, ModelSpec, Tiles, VisionModel
-from tilewise.layers import MLP, Linear, RMSNorm, ViT, merge_patches
+from tilewise.layers import MLP, Linear, RMSNorm, ViT, merge_patches, rotary_angles
 from tilewise_pixtral.config import PixtralConfig, read_config
 from tilewise_pixtral.processor import choose_processor
 from tilewise_pixtral.weights import weight_map
@@ -24,19 +24,15 @@ class PixtralVision(VisionModel[ImagePlan]):
         self.projector = MLP(width, text_width, text_width, config.projector_activation, bias=config.projector_bias)
 
     def encode(self, tiles: Tiles) -> Jagged:
-        states = self.tower(tiles, angles=torch.cat([self._angles(grid) for grid in tiles.grids]))
+        head_dim = self.config.tower.head_dim
+        frequencies = 1.0 / self.config.rope_theta ** (torch.arange(0, head_dim, 2) / head_dim)
+        angles = rotary_angles(tiles.grids, by_row=frequencies[::2], by_column=frequencies[1::2])
+        states = self.tower(tiles, angles=angles)
         states = states.with_values(self.norm(states.values))
         if side := self.config.merge:
             states = Jagged.of([_squares(tile, grid, side) for tile, grid in zip(states, tiles.grids, strict=True)])
             states = states.with_values(self.merger(states.values))
         return states.with_values(self.projector(states.values))
-
-    def _angles(self, grid: Grid) -> Tensor:  # [patches, head_dim / 2]
-        """The even frequencies turn with a patch's row, and the odd ones with its column."""
-        head_dim = self.config.tower.width // self.config.tower.heads
-        frequencies = 1.0 / self.config.rope_theta ** (torch.arange(0, head_dim, 2) / head_dim)
-        patch = torch.arange(grid.area)[:, None]
-        return torch.cat([patch // grid.columns * frequencies[::2], patch % grid.columns * frequencies[1::2]], dim=1)
 
 
 def _squares(patches: Tensor, grid: Grid, side: int) -> Tensor:  # [patches / side**2, width * side**2]

@@ -3,11 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL.Image import Image
-from pydantic import Field
 from torch import Tensor
 from transformers.models.pixtral.image_processing_pil_pixtral import (
     PixtralImageProcessorPil,
@@ -22,20 +20,18 @@ from tilewise.contract import (
     ImageEmbeddings,
     ImagePlan,
     InputError,
+    LongestEdge,
     MultiModalProcessor,
     Options,
     Size,
     Slot,
+    require,
 )
-from tilewise.layers import as_tile
+from tilewise.layers import as_tile, shape_only
 from tilewise_pixtral.config import PixtralConfig
-from tilewise_pixtral.tokenizer import from_tekken, from_transformers, mistral_template
+from tilewise_pixtral.tokenizer import load_tokenizer, mistral_template
 
 _TOKENS = {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"}
-
-
-class LongestEdge(Options):
-    longest_edge: int = Field(ge=1, le=4096)
 
 
 class PixtralOptions(Options):
@@ -64,18 +60,15 @@ class PixtralProcessor(MultiModalProcessor[PixtralOptions, ImagePlan]):
 
     def hf_processor(self) -> HFProcessor:
         images = self.checkpoint.load_image_processor()
-        for name, honoured in [
-            ("do_resize", images.do_resize),
-            ("do_center_crop", not images.do_center_crop),
-            ("size", images.size.longest_edge),
-        ]:
-            if not honoured:
-                raise CheckpointError(f"the image processor has {name}={getattr(images, name)}, which is not supported")
+        require("do_resize", images.do_resize, True)
+        require("do_center_crop", bool(images.do_center_crop), False)
+        if not images.size.longest_edge:
+            raise CheckpointError(f"size is {dict(images.size)} in the image processor, but must have a longest_edge")
         # The saved size is the tower's. transformers' combined processor overrides it on every call.
         images.patch_size = {"height": self.config.cell, "width": self.config.cell}
-        folder = self.checkpoint.tokenizer_folder
-        tekken = {} if (folder / "tokenizer.json").is_file() else self._tekken()
-        return HFProcessor(images, from_tekken(tekken) if tekken else from_transformers(folder))
+        converted = (self.checkpoint.tokenizer_folder / "tokenizer.json").is_file()
+        tekken = {} if converted else self.checkpoint.tokenizer_json("tekken.json")
+        return HFProcessor(images, load_tokenizer(self.checkpoint, tekken))
 
     def chat_template(self) -> str:
         """The checkpoint's if it knows of images, and otherwise the format that the model was trained with."""
@@ -106,30 +99,24 @@ class PixtralProcessor(MultiModalProcessor[PixtralOptions, ImagePlan]):
         return (options.size or self.hf.image_processor.size).longest_edge
 
     def _grid(self, size: Size, edge: int) -> Grid:
-        shape_only = np.broadcast_to(np.uint8(0), (size.height, size.width, 3))
-        sides = get_resize_output_image_size(shape_only, edge, self.config.cell, "channels_last")
+        sides = get_resize_output_image_size(shape_only(size), edge, self.config.cell, "channels_first")
         return Grid(*(max(1, side // self.config.cell) for side in sides))  # it shrinks a thin side to nothing
 
     def _templates(self) -> list[Any]:
         return [self.checkpoint.chat_template(), self.hf.tokenizer.chat_template]
-
-    def _tekken(self) -> dict[str, Any]:
-        return replace(self.checkpoint, folder=self.checkpoint.tokenizer_folder).json("tekken.json")
 
 
 class MistralProcessor(PixtralProcessor):
     """Gives mistral-common's tokens and pixels."""
 
     def hf_processor(self) -> HFProcessor:
-        tekken = self._tekken()
+        tekken = self.checkpoint.tokenizer_json("tekken.json")
         settings = tekken.get("multimodal") or tekken.get("image") or {}
         images = PixtralImageProcessorPil(  # its default normalisation is mistral-common's
             size={"longest_edge": settings.get("max_image_size", self.config.longest_edge)},
             patch_size={"height": self.config.cell, "width": self.config.cell},
         )
-        return HFProcessor(
-            images, from_tekken(tekken) if tekken else from_transformers(self.checkpoint.tokenizer_folder)
-        )
+        return HFProcessor(images, load_tokenizer(self.checkpoint, tekken))
 
     def tiles(self, image: Image, plan: ImagePlan) -> list[Tensor]:
         """torch's cubic filter is OpenCV's: sharper than Pillow's, and it does not smooth an image that it shrinks."""
@@ -152,8 +139,5 @@ class MistralProcessor(PixtralProcessor):
 
 def choose_processor(checkpoint: Checkpoint, config: PixtralConfig) -> PixtralProcessor:
     """Mistral Small 3.2 has weights for transformers but no processor: it leaves that to mistral-common."""
-    saved = checkpoint.json("preprocessor_config.json") or checkpoint.json("processor_config.json").get(
-        "image_processor"
-    )
-    kind = PixtralProcessor if saved and config.layout == "transformers" else MistralProcessor
+    kind = PixtralProcessor if checkpoint.image_settings() and config.layout == "transformers" else MistralProcessor
     return kind(checkpoint, config)

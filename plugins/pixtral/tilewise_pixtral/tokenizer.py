@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import TokenizersBackend
 from transformers.integrations.mistral.tokenizer import MistralConverter
 
-from tilewise.contract import CheckpointError
+from tilewise.contract import Checkpoint, CheckpointError, require
 
 _UNLISTED_CONTROLS = (  # in order of id, for a tekken.json that is too old to list its own
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CALLS] "
@@ -25,21 +25,19 @@ def mistral_template(*, system_turns: bool) -> str:
     return f"{{%- set system_turns = {system_turns} %}}\n{template}"
 
 
-def from_transformers(folder: Path) -> Any:
-    if not (folder / "tokenizer.json").is_file():
+def load_tokenizer(checkpoint: Checkpoint, tekken: dict[str, Any]) -> Any:
+    """From tokenizer.json if `tekken` is empty."""
+    if tekken:
+        return from_tekken(tekken)
+    if not ((folder := checkpoint.tokenizer_folder) / "tokenizer.json").is_file():
         raise CheckpointError(f"{folder} has neither tokenizer.json nor tekken.json; pass one's folder as `tokenizer`")
-    try:
-        # Mistral Small 3.1's tokenizer.json splits words by another pattern than the model was trained with.
-        return AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False, fix_mistral_regex=True
-        )
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"the tokenizer in {folder} does not load: {error}") from error
+    # Mistral Small 3.1's tokenizer.json splits words by another pattern than the model was trained with.
+    return checkpoint.load_tokenizer(mistral_format=False, fix_mistral_regex=True)
 
 
 def from_tekken(tekken: dict[str, Any]) -> Any:
-    if (version := tekken.get("config", {}).get("version")) not in _SYSTEM_TURNS:
-        raise CheckpointError(f"tekken.json has version {version!r}, but only {', '.join(_SYSTEM_TURNS)} are supported")
+    version = tekken.get("config", {}).get("version")
+    require("the version of tekken.json", version, *_SYSTEM_TURNS)
     # transformers' converter takes a file, and asks mistral-common for the control tokens if that has none.
     unlisted = [{"rank": rank, "token_str": token} for rank, token in enumerate(_UNLISTED_CONTROLS.split())]
     with TemporaryDirectory() as folder:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 
@@ -11,10 +10,8 @@ from tilewise.contract import Checkpoint
 from tilewise.testing import Case
 from tilewise_qwenvl import tilewise_model
 
-from .variants import CONFIGS, IMAGE, published, small, tokenizer
+from .variants import CONFIGS, IMAGE, full_size, small, tokenizer
 
-PUBLISHED = Path(__file__).parents[4] / "shared" / "checkpoints"
-needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published checkpoints' metadata")
 MESSAGES = [{"role": "user", "content": ["Look at", {"type": "image", "image": testing.picture((60, 60))}, "this"]}]
 TURN = f"<|im_start|>user\nLook at{IMAGE}this<|im_end|>\n<|im_start|>assistant\n"
 SYSTEM = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
@@ -56,15 +53,14 @@ def test_settings_inside_the_processors_file_come_first_and_may_name_a_size_in_t
 
 @pytest.mark.parametrize("generation", CONFIGS)
 def test_every_weight_is_consumed_at_full_size(generation, tmp_path):
-    folder = testing.save_metadata(tmp_path, *published(generation))
+    folder = testing.save_metadata(tmp_path, *full_size(generation))
     testing.check_weight_names(folder, testing.transformers_weight_names(folder))
 
 
-@needs_published
 @pytest.mark.parametrize(("name", "generation"), [("Qwen2.5-VL-7B-Instruct", "2.5"), ("Qwen3-VL-8B-Instruct", "3")])
-def test_every_weight_of_a_published_index_is_consumed(name, generation, tmp_path):
-    checkpoint = Checkpoint.open(PUBLISHED / f"Qwen--{name}")
-    folder = testing.save_metadata(tmp_path, checkpoint.config, *published(generation)[1:])
+def test_every_weight_of_a_published_index_is_consumed(published, name, generation, tmp_path):
+    checkpoint = Checkpoint.open(published(f"Qwen/{name}"))
+    folder = testing.save_metadata(tmp_path, checkpoint.config, *full_size(generation)[1:])
     testing.check_weight_names(folder, checkpoint.json("model.safetensors.index.json")["weight_map"])
 
 
@@ -74,13 +70,12 @@ def test_a_checkpoint_without_a_template_chats_in_its_generations_format(subject
     assert output.prompt == system + TURN
 
 
-@needs_published
 @pytest.mark.parametrize(
     ("name", "generation", "system"), [("Qwen2.5-VL-7B-Instruct", "2.5", SYSTEM), ("Qwen3-VL-4B-Instruct", "3", "")]
 )
-def test_a_published_template_and_preprocessor_serve_a_chat(name, generation, system, tmp_path):
+def test_a_published_template_and_preprocessor_serve_a_chat(published, name, generation, system, tmp_path):
     names = ("chat_template.json", "preprocessor_config.json")
-    files = {file: json.loads((PUBLISHED / f"Qwen--{name}" / file).read_text()) for file in names}
+    files = {file: json.loads((published(f"Qwen/{name}") / file).read_text()) for file in names}
     folder = testing.save_metadata(tmp_path, small(generation)[0], tokenizer(), files)
     llm = LLM(folder, load_format="dummy", max_model_len=512)
     assert llm.chat(MESSAGES, SamplingParams(max_tokens=1), use_tqdm=False)[0].prompt == system + TURN

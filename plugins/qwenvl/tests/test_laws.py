@@ -9,7 +9,7 @@ from tilewise.contract import Size
 from tilewise.testing import Case
 from tilewise_qwenvl.scaling import Scaling
 
-from .variants import published, small
+from .variants import full_size, small
 
 
 @pytest.mark.parametrize("law", [*testing.LAWS, testing.sensitivity])
@@ -27,7 +27,7 @@ def test_plans_have_the_references_token_counts(subject):
 
 @pytest.mark.parametrize("generation", ["2.5", "3"])
 def test_no_image_outgrows_the_dummy_at_the_published_sizes(generation, tmp_path):
-    subject = testing.Subject(testing.save_metadata(tmp_path, *published(generation)))
+    subject = testing.Subject(testing.save_metadata(tmp_path, *full_size(generation)))
     testing.bound(subject)
     [plan] = subject.plans(Case(*subject.spec.processor.dummy_sizes(subject.parsed({}))))
     assert plan.patches(subject.spec.processor.patch_size) == [65536]

@@ -67,7 +67,7 @@ def tokenizer():
     return testing.small_tokenizer(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *TOKENS.values()])
 
 
-def published(generation):
+def full_size(generation):
     """The arguments of `save_metadata`."""
     own = tokenizer()
     ids = {name: own.convert_tokens_to_ids(token) for name, token in TOKENS.items()}
@@ -76,7 +76,7 @@ def published(generation):
 
 def small(generation):
     """Three layers in each part, so that one follows the global layer and the layers that take early features."""
-    config, own, files = published(generation)
+    config, own, files = full_size(generation)
     config = testing.shrink(config, own, layers=3, vision_layers=3)
     lists = {"2.5": {"fullatt_block_indexes": [1]}, "3": {"deepstack_visual_indexes": [0, 1]}}
     config["vision_config"] |= lists.get(generation, {})

@@ -11,17 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from tilewise.contract import Checkpoint, Grid, Jagged, ModelSpec, Tiles, VisionModel
-from tilewise.layers import MLP, ViT, merge_patches
+from tilewise.layers import MLP, ViT, merge_patches, rotary_angles, turn_template
 from tilewise_qwenvl.config import QwenVLConfig, read_config
 from tilewise_qwenvl.processor import QwenVLPlan, QwenVLProcessor
 from tilewise_qwenvl.weights import weight_map
-
-_SYSTEM = "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
-_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
-    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 class Merger(nn.Module):
@@ -47,27 +40,24 @@ class QwenVLVision(VisionModel[QwenVLPlan]):
         self.deepstack = nn.ModuleList(Merger(config, norm_squares=True) for _ in config.deepstack)
 
     def encode(self, tiles: Tiles) -> Jagged:
-        config, angles = self.config, torch.cat([self._angles(grid) for grid in tiles.grids])
+        config, half = self.config, self.config.tower.head_dim // 2
+        frequencies = 1.0 / config.rope_theta ** (torch.arange(0, half, 2) / half)
+        angles = rotary_angles(tiles.grids, by_row=frequencies, by_column=frequencies)
         states = self.tower.states_after([config.tower.layers, *config.deepstack], tiles, angles=angles)
         blocks = [merger(own, tiles.grids) for merger, own in zip([self.merger, *self.deepstack], states, strict=True)]
         return Jagged.from_lengths(torch.cat(blocks, dim=1), [grid.area // config.merge**2 for grid in tiles.grids])
-
-    def _angles(self, grid: Grid) -> Tensor:  # [patches, head_dim / 2]
-        """The same frequencies turn with a patch's row, and then with its column."""
-        half = self.config.tower.width // self.config.tower.heads // 2
-        frequencies = 1.0 / self.config.rope_theta ** (torch.arange(0, half, 2) / half)
-        return (torch.cartesian_prod(*map(torch.arange, grid))[..., None] * frequencies).flatten(1)
 
 
 def model_spec(checkpoint: Checkpoint) -> ModelSpec:
     config = read_config(checkpoint)
     processor = QwenVLProcessor(checkpoint, config)
     has_template = checkpoint.chat_template() or processor.hf.tokenizer.chat_template
+    system = "You are a helpful assistant." if config.generation < 3 else None
     return ModelSpec(
         processor=processor,
         vision=partial(QwenVLVision, config),
         decoder=config.decoder,
         weights=partial(weight_map, config),
-        chat_template=None if has_template else (_SYSTEM if config.generation < 3 else "") + _CHATML,
+        chat_template=None if has_template else turn_template(system, image=processor.placeholder),
         stop_tokens=["<|im_end|>", "<|endoftext|>"],
     )

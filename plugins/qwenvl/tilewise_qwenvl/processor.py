@@ -22,6 +22,7 @@ from tilewise.contract import (
     Options,
     Size,
     Slot,
+    require,
 )
 from tilewise.layers import as_tile
 from tilewise_qwenvl.config import QwenVLConfig
@@ -66,19 +67,17 @@ class QwenVLProcessor(MultiModalProcessor[QwenVLOptions, QwenVLPlan]):
         self.cell = self.patch_size * self.merge
         self.start, self.row_token, self.end = map(self.hf.token_id, MARKERS)
         for name, needed in {"do_resize": True, "patch_size": self.patch_size, "merge_size": self.merge}.items():
-            if (stated := getattr(self.hf.image_processor, name)) != needed:
-                raise CheckpointError(f"{name} is {stated} in the image processor, but this model needs {needed}")
+            require(f"the image processor's {name}", getattr(self.hf.image_processor, name), needed)
         size = self.hf.image_processor.size
         if not size.shortest_edge or not size.longest_edge:
             raise CheckpointError("the image processor has no range of sizes; give it min_pixels and max_pixels")
 
     def hf_processor(self) -> HFProcessor:
-        saved = self.checkpoint.json("processor_config.json").get("image_processor")
-        if not (saved := saved or self.checkpoint.json("preprocessor_config.json")):
-            raise CheckpointError(f"{self.checkpoint.name} has no preprocessor_config.json; copy the base model's")
-        # Given no size, transformers 5.17 writes min_pixels and max_pixels into the class's default.
-        size = dict(saved.get("size") or Qwen2VLImageProcessorPil.size)
-        return HFProcessor(Qwen2VLImageProcessorPil.from_dict(saved | {"size": size}), self.checkpoint.load_tokenizer())
+        checkpoint = self.checkpoint
+        if not checkpoint.image_settings():
+            raise CheckpointError(f"{checkpoint.name} has no preprocessor_config.json; copy the base model's")
+        # Some releases of Qwen2.5-VL name a class that transformers has since dropped.
+        return HFProcessor(checkpoint.load_image_processor(Qwen2VLImageProcessorPil), checkpoint.load_tokenizer())
 
     def plan(self, size: Size, slot: Slot[QwenVLOptions]) -> QwenVLPlan:
         grid = self._scaling(slot.options).grid(size)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 
 from tilewise.contract import WeightMap
+from tilewise.layers import decoder_renames, prefix_of
 from tilewise_qwenvl.config import QwenVLConfig
 
 _TOWER = {
@@ -20,12 +21,8 @@ _FROM_3 = {r"(blocks\.\d+\.mlp)\.fc": r"\1.linear_fc", r"mlp\.fc": "linear_fc", 
 
 
 def weight_map(config: QwenVLConfig, names: Collection[str]) -> WeightMap:
-    flat = any(name.startswith("visual.") for name in names)
-    parts = {
-        r"^decoder\.lm_head": "lm_head",
-        r"^decoder": "model" if flat else "model.language_model",
-        r"^vision": "visual" if flat else "model.visual",
-    }
+    tower = prefix_of("patch_embed.proj.weight", names, "model.visual.")
+    parts = decoder_renames(names, "model.language_model.") | {r"^vision\.": tower}
     return WeightMap(_TOWER | (_FROM_3 if config.generation == 3 else _BEFORE_3) | parts, read=_read)
 
 

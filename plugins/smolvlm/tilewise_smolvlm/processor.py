@@ -4,33 +4,28 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from PIL.Image import Image
-from pydantic import Field
 from torch import Tensor
-from transformers.models.idefics3.image_processing_pil_idefics3 import MAX_IMAGE_SIZE, get_resize_output_image_size
+from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
 from tilewise.contract import (
     Checkpoint,
-    CheckpointError,
     Grid,
     HFProcessor,
     ImageEmbeddings,
     ImagePlan,
     InputError,
+    LongestEdge,
     MultiModalProcessor,
     Options,
     Size,
     Slot,
+    require,
 )
-from tilewise.layers import as_tile, cut_tiles
+from tilewise.layers import as_tile, cut_tiles, shape_only
 
 IMAGE, AROUND, OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 ONE_TILE = Grid(1, 1)
-
-
-class LongestEdge(Options):
-    longest_edge: int = Field(ge=1, le=MAX_IMAGE_SIZE)
 
 
 class SmolVLMOptions(Options):
@@ -54,10 +49,9 @@ class SmolVLMProcessor(MultiModalProcessor[SmolVLMOptions, SmolVLMPlan]):
         self.patch_size = config.vision_config.patch_size
         self.side: int = self.hf.image_processor.max_image_size["longest_edge"]
         self.rows_per_tile: int = (self.side // self.patch_size // config.scale_factor) ** 2
-        if not self.hf.image_processor.do_resize:
-            raise CheckpointError("do_resize is false in the image processor, but only true is supported")
-        if (stated := checkpoint.json("processor_config.json").get("image_seq_len")) not in (None, self.rows_per_tile):
-            raise CheckpointError(f"image_seq_len is {stated}, but a tile has {self.rows_per_tile} rows; correct it")
+        require("do_resize", self.hf.image_processor.do_resize, True)
+        stated = checkpoint.json("processor_config.json").get("image_seq_len")
+        require("image_seq_len", stated, self.rows_per_tile, None)
         self.row_token = self.hf.token_id(IMAGE)
         self._tokens: dict[Grid, tuple[int, ...]] = {}
 
@@ -99,8 +93,7 @@ class SmolVLMProcessor(MultiModalProcessor[SmolVLMOptions, SmolVLMPlan]):
         return (options.size or self.hf.image_processor.size).longest_edge
 
     def _scaled(self, size: Size, options: SmolVLMOptions) -> Size:
-        shape_only = np.broadcast_to(np.uint8(0), (size.height, size.width))
-        height, width = get_resize_output_image_size(shape_only, self._longest_edge(options))
+        height, width = get_resize_output_image_size(shape_only(size), self._longest_edge(options))
         return Size(width, height)
 
     def _grid(self, scaled: Size) -> Grid:

@@ -1,25 +1,23 @@
-"""A bare SentencePiece model, which InternLM2 wraps in code of its own, as a `tokenizers` tokenizer."""
+"""A bare SentencePiece model, which some checkpoints wrap in code of their own, as a `tokenizers` tokenizer."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import TokenizersBackend
 from transformers.tokenization_utils_base import generate_merges
 
-from tilewise.contract import Checkpoint, CheckpointError
+from tilewise.contract.errors import CheckpointError
 
 _SPACE = "▁"
-_Piece = ModelProto.SentencePiece
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    """The authors train with tokenizer.model where there is one, even beside a tokenizer.json."""
-    folder = checkpoint.tokenizer_folder
-    if not (folder / "tokenizer.model").is_file():
-        return checkpoint.load_tokenizer()
+def sentencepiece_tokenizer(folder: Path) -> Any:
+    """From tokenizer.model and tokenizer_config.json. The caller must depend on sentencepiece and protobuf."""
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
+
     try:
         model = ModelProto.FromString((folder / "tokenizer.model").read_bytes())
         settings = json.loads((folder / "tokenizer_config.json").read_bytes())
@@ -28,7 +26,9 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
     spec = model.normalizer_spec
     if model.trainer_spec.model_type != TrainerSpec.BPE or spec.precompiled_charsmap or spec.remove_extra_whitespaces:
         raise CheckpointError(f"tokenizer.model in {folder} must be a BPE model that does not normalise its text")
-    added = {int(id_): AddedToken(**token) for id_, token in settings.get("added_tokens_decoder", {}).items()}
+    # transformers' SentencePiece classes find added tokens in the raw text, whatever `normalized` says.
+    listed = settings.get("added_tokens_decoder", {})
+    added = {int(id_): AddedToken(**token | {"normalized": False}) for id_, token in listed.items()}
     backend = _vocabulary(model, added)
     _mark_spaces(backend, spec.add_dummy_prefix, settings)
     return TokenizersBackend(
@@ -43,13 +43,13 @@ def _vocabulary(model: Any, added: dict[int, AddedToken]) -> Tokenizer:
     names = {id_: piece.piece for id_, piece in enumerate(model.pieces)} | {id_: str(added[id_]) for id_ in added}
     own = [piece for id_, piece in enumerate(model.pieces) if id_ not in added]
     ids = {name: id_ for id_, name in names.items()}
-    scores = {piece.piece: piece.score for piece in own if piece.type == _Piece.NORMAL}
+    scores = {piece.piece: piece.score for piece in own if piece.type == piece.NORMAL}
     merges = generate_merges({piece: ids[piece] for piece in scores}, scores)
     trainer = model.trainer_spec
     backend = Tokenizer(
         models.BPE(ids, merges, unk_token=names[trainer.unk_id], fuse_unk=True, byte_fallback=trainer.byte_fallback)
     )
-    whole = [AddedToken(piece.piece, normalized=False) for piece in own if piece.type == _Piece.USER_DEFINED]
+    whole = [AddedToken(piece.piece, normalized=False) for piece in own if piece.type == piece.USER_DEFINED]
     backend.add_tokens([*added.values(), *whole])
     return backend
 

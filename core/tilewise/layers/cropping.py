@@ -4,7 +4,7 @@ import math
 
 from PIL import Image
 
-from tilewise.contract import Size
+from tilewise.contract.geometry import Size
 
 _LARGEST_ENLARGEMENT = 2**25  # pixels; reached at about 300:1
 _FILTER_REACH = 5  # source pixels, for the widest of Pillow's filters when it enlarges
