@@ -5,6 +5,7 @@ import json
 import sys
 import tempfile
 import time
+from ctypes.util import find_library
 from pathlib import Path
 
 import torch
@@ -43,7 +44,8 @@ def engines(arguments):
     if arguments.vllm:  # as its CPU guide advises, but with no core held back for a server that is not running
         openmp = arguments.vllm.parents[1] / "lib/libiomp5.so"
         tuning = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
-        found["vLLM"] = (arguments.vllm, "vllm", {}, tuning | ({"LD_PRELOAD": str(openmp)} if openmp.exists() else {}))
+        preloaded = filter(None, [find_library("tcmalloc_minimal"), openmp.exists() and str(openmp)])
+        found["vLLM"] = (arguments.vllm, "vllm", {}, tuning | {"LD_PRELOAD": ":".join(preloaded)})
     if arguments.llama_cpp:
         files = dict(zip(("server", "model", "mmproj"), arguments.llama_cpp, strict=True))
         found["llama.cpp"] = (sys.executable, "llama.cpp", files, {})
