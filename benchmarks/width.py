@@ -118,7 +118,7 @@ def scheduling(scratch):
         start = time.perf_counter()
         scheduler.admit()
         list(scheduler.wanted_images())
-        for chunk in scheduler.schedule(()):
+        for chunk in scheduler.schedule((), 10**6):
             scheduler.commit(chunk)
             chunk.sequence.tokens.append(1)
         seconds.append(time.perf_counter() - start)

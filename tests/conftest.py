@@ -1,8 +1,8 @@
 import functools
 
 import pytest
-import tiny
 
+import tiny
 from tilewise import LLM
 
 

@@ -62,7 +62,7 @@ class EngineArgs(BaseModel):
     max_num_seqs: PositiveInt = 256
     """The most sequences that run at once."""
     max_num_batched_tokens: PositiveInt | None = None
-    """The most tokens in one step. By default 1024 on a CPU and 8192 on a GPU."""
+    """The most tokens in one step. By default 512 on a CPU and 8192 on a GPU."""
     max_num_batched_patches: PositiveInt | None = None
     """The most image patches in one step; a larger tile runs alone. By default 1024 on a CPU and 16384 on a GPU."""
     max_logprobs: NonNegativeInt = 20

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -164,3 +166,13 @@ def test_many_requests_with_the_same_embeddings_hold_one_copy(fresh):
     question = prompt(*fresh.embed_images([testing.picture((90, 50))], use_tqdm=False))
     first, second = (fresh.intake.request(question, None).images[0].image.source for _ in range(2))
     assert first.values is second.values
+
+
+def test_a_stream_that_has_waited_for_tiles_waits_for_few_prompt_tokens(start, monkeypatch):
+    llm, calls = start(max_num_batched_tokens=50, max_num_batched_patches=16, num_speculative_tokens=0), []
+    encode, forward = Runner.encode, Runner.forward
+    monkeypatch.setattr(Runner, "encode", lambda *a: calls.append("tiles") or encode(*a))
+    monkeypatch.setattr(Runner, "forward", lambda *a: calls.append(sum(p.length for p in a[1])) or forward(*a))
+    run(llm, ["a", prompt((90, 90)), prompt((80, 90))], [greedy(400), greedy(1), greedy(1)])
+    after_tiles = [tokens for before, tokens in pairwise(calls) if before == "tiles"]
+    assert max(after_tiles[1:]) == 1 + 10

@@ -150,7 +150,7 @@ class Machine(RuleBasedStateMachine):
         for sequence in [s for s, state in self.live.items() if failed.keys() & state.images]:
             self.remove(sequence)
 
-        chunks = self.scheduler.schedule(self.queue.ready)
+        chunks = self.scheduler.schedule(self.queue.ready, 2 if self.runner.encoded else self.token_budget)
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.token_budget
         for chunk in chunks:
             self.compute(chunk)

@@ -42,6 +42,7 @@ class Limits:
     sequences: int
     adapters: int
     tokens: int  # in a step
+    tokens_after_tiles: int  # of prompts, in a step whose streams have waited for tiles already
     patches: int  # in a step
     image_window: int  # rows of the images in progress
     image_cache_bytes: int
@@ -146,9 +147,10 @@ class Engine:
         self._scheduler.admit()
         self._advance_images()
         self._draft()
-        chunks = self._scheduler.schedule(self._images.ready)
+        encoded, limits = self._stats.tiles_encoded > tiles_before, self.limits
+        chunks = self._scheduler.schedule(self._images.ready, limits.tokens_after_tiles if encoded else limits.tokens)
         self._stats.preemptions += self._scheduler.preempted
-        idle = not (chunks or self._drawn or self._results or self._stats.tiles_encoded > tiles_before)
+        idle = not (chunks or self._drawn or self._results or encoded)
 
         launched: list[_Launched] = []
         for chunk, error in isolate(partial(self._forward, launched), chunks):

@@ -78,8 +78,11 @@ class Scheduler(Generic[S]):
                 self._skip_computed(sequence)
                 yield from ((sequence, at) for at, span in enumerate(sequence.spans) if span.end > sequence.computed)
 
-    def schedule(self, ready: Container[bytes]) -> list[Chunk[S]]:
-        """Streams go first, and prompts share the rest of the budget. `ready` has the images whose rows are at hand."""
+    def schedule(self, ready: Container[bytes], beside_streams: int) -> list[Chunk[S]]:
+        """Streams go first, and prompts share the rest of the budget: at most `beside_streams` if a stream waits on it.
+
+        `ready` has the images whose rows are at hand.
+        """
         chunks: list[Chunk[S]] = []
         prefills: list[S] = []
         self.preempted = 0
@@ -92,7 +95,7 @@ class Scheduler(Generic[S]):
             elif len(chunks) < self._token_budget and self._make_room(sequence, length):
                 chunks.append(Chunk(sequence, start, length))
 
-        budget = self._token_budget - len(chunks)
+        budget = min(self._token_budget - len(chunks), beside_streams) if chunks else self._token_budget
         writing: set[Block] = set()
         for sequence in prefills:
             if budget == 0:

@@ -1,7 +1,10 @@
 """From options to an engine whose limits fit the machine."""
 
+import gc
 import logging
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -19,9 +22,21 @@ logger = logging.getLogger(__name__)
 
 GIB = 2**30
 _WINDOW_ROWS = 2**16
-_IDLE_KV_BYTES = GIB  # on a CPU, where the memory of a block that was never used costs nothing
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing transformers makes millions of objects and no garbage. Searching them takes a tenth of the start."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@_without_collecting()
 def open_model(args: EngineArgs) -> tuple[Checkpoint, ModelSpec, Intake]:
     """All that needs no weights."""
     checkpoint = Checkpoint.open(args.model, revision=args.revision, tokenizer=args.tokenizer)
@@ -52,6 +67,7 @@ def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
     """All but the size of the KV cache."""
     on_cpu, threads = runner.device.type == "cpu", torch.get_num_threads()
     patches = args.max_num_batched_patches or (1024 if on_cpu else 16384) * args.tensor_parallel_size
+    tokens = args.max_num_batched_tokens or (512 if on_cpu else 8192)
     image_threads = max(1, threads // 4) if on_cpu else min(max(threads, 2), 32)
     overlap = not on_cpu if args.async_scheduling is None else args.async_scheduling
     # Room for every thread to cut a large image while another is encoded and a third is read by the decoder.
@@ -59,7 +75,8 @@ def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
     return Limits(
         sequences=args.max_num_seqs,
         adapters=args.max_loras,
-        tokens=args.max_num_batched_tokens or (1024 if on_cpu else 8192),
+        tokens=tokens,
+        tokens_after_tiles=-(-tokens // 5) if on_cpu else tokens,
         patches=patches,
         image_window=window + intake.planner.rows_for(patches),
         image_cache_bytes=int(args.mm_processor_cache_gb * GIB),
@@ -88,7 +105,8 @@ def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_by
     image_cache_bytes = min(limits.image_cache_bytes, max(0, room // 4))
     blocks = max(0, args.kv_cache_memory_bytes or room - image_cache_bytes) // block_bytes
     per_context = -(-context // limits.block_size)
-    idle_blocks = max(_IDLE_KV_BYTES // block_bytes, per_context) if on_cpu else blocks
+    # On a CPU, a block that was never used takes no memory, so few are kept for their content alone.
+    idle_blocks = max(runner.shard.weight_bytes // 3 // block_bytes, per_context) if on_cpu else blocks
     blocks = args.num_gpu_blocks_override or min(blocks, limits.sequences * (per_context + 1) + idle_blocks)
 
     where = (

@@ -67,7 +67,8 @@ class GatedMLP(nn.Module):
         self.activation = _known(activation)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down_proj(kernels.gated_activation(self.gate_up_proj(x), self.activation), residual=residual)
+        gated = kernels.gated_activation(self.gate_up_proj.forward(x), self.activation)
+        return self.down_proj.forward(gated, residual=residual)
 
 
 def _known(activation: str) -> str:

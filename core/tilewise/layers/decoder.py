@@ -121,11 +121,12 @@ class _Attention(nn.Module):
         batch: kernels.PagedBatch,
     ) -> Tensor:
         heads, kv_heads = self.heads
-        qk, v = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim).split_with_sizes((heads + kv_heads, kv_heads), 1)
+        qkv = self.qkv_proj.forward(x).view(x.shape[0], -1, self.head_dim)
+        qk, v = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
         if self.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, :heads]), self.k_norm(qk[:, heads:])], dim=1)
         attended = kernels.rotate_and_attend(qk, v, rotation, cache, self.index, batch)
-        return self.o_proj(attended.flatten(1), residual=residual)
+        return self.o_proj.forward(attended.flatten(1), residual=residual)
 
 
 class _Layer(nn.Module):
@@ -143,8 +144,9 @@ class _Layer(nn.Module):
         self, x: Tensor, rotation: kernels.Rotation, cache: kernels.KVCache, batch: kernels.PagedBatch
     ) -> Tensor:
         rank = self.rank
-        x = rank.total(self.self_attn(self.input_layernorm(x), rank.once(x), rotation, cache, batch))
-        return rank.total(self.mlp(self.post_attention_layernorm(x), residual=rank.once(x)))
+        # A CPU's decoding is so short that torch's dispatch around `forward` would be a twentieth of it.
+        x = rank.total(self.self_attn.forward(self.input_layernorm.forward(x), rank.once(x), rotation, cache, batch))
+        return rank.total(self.mlp.forward(self.post_attention_layernorm.forward(x), rank.once(x)))
 
     def deferred(
         self,
