@@ -31,7 +31,7 @@ class Generation(Sequence):
             salt,
             request.max_length,
             reads_cache=not scores_prompt,
-            adapter=adapter and adapter.key,
+            adapter=adapter.key if adapter else None,
         )
         self._shift = 0 if request.positions is None else int(request.positions.max()) + 1 - self.prompt_length
         self._drafter: Drafter | None = None
@@ -101,7 +101,7 @@ class Generation(Sequence):
         for *beginning, last in self.request.bad_words:
             if len(beginning) <= drawn and self.tokens[len(self.tokens) - len(beginning) :] == beginning:
                 banned.append(last)
-        allowed = self._guide and self._guide.allowed()
+        allowed = self._guide.allowed() if self._guide else None
         return Draw(params, (self._seed, drawn), self._counts, self._seen, banned, allowed)
 
     def accept(self, scored: Scored) -> CompletionOutput:

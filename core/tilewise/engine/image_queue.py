@@ -163,8 +163,8 @@ class ImageQueue:
                 for job in takers[tile.key]:
                     job.features[tile.key] = features
 
-        for adapter, tiles in groupby(batch.values(), lambda tile: takers[tile.key][0].image.scope.adapter):
-            for tile, error in isolate(partial(run, adapter), list(tiles)):
+        for adapter, alike in groupby(batch.values(), lambda tile: takers[tile.key][0].image.scope.adapter):
+            for tile, error in isolate(partial(run, adapter), list(alike)):
                 for job in takers[tile.key]:
                     job.error = error
 

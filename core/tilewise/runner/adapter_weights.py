@@ -83,8 +83,9 @@ class AdapterWeights:
             table, up = self._place(own_share(module, [down.T])), self._place([up])
             return lambda ids, y: y.addmm(module.look_up(ids, table), up.T)
 
-        downs, ups = zip(*(self._factors(weight, (rows, *inputs)) for weight, rows in weights.items()), strict=True)
-        downs, ups = [torch.cat(downs)], as_parts(module, torch.block_diag(*ups))
+        factors = [self._factors(weight, (rows, *inputs)) for weight, rows in weights.items()]
+        downs = [torch.cat([down for down, _ in factors])]
+        ups = as_parts(module, torch.block_diag(*(up for _, up in factors)))
         by_inputs = module.share is not None and module.share.dim == 1
         down = self._place(own_share(module, downs) if by_inputs else downs)
         up = self._place(ups if by_inputs else own_share(module, ups))

@@ -22,14 +22,14 @@ class Group:
         self._control: Any = None
         self._data: Any = None
 
-    def connect(self, store: dist.TCPStore, address: str, device: torch.device) -> None:
+    def connect(self, store: dist.Store, address: str, device: torch.device) -> None:
         # Only these private options choose the address; by default gloo listens on the host name's.
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], _FOREVER
         self._control = self._data = dist.ProcessGroupGloo(store, self.index, self.count, options)
         if device.type == "cuda":
             settings = dist.ProcessGroupNCCL.Options()
-            own = dist.PrefixStore("nccl", store)  # type: ignore[attr-defined]
+            own = dist.PrefixStore("nccl", store)
             self._data = dist.ProcessGroupNCCL(own, self.index, self.count, settings)
 
     def abort(self) -> None:
