@@ -4,6 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 from tilewise.runner import capture
+from tilewise_kernels.llvm import compiler
 
 from .stand_in import Recorder
 from .targets import ON_GPU
@@ -30,4 +31,5 @@ def replays(monkeypatch):
                 yield lambda: (replayed.append(replay), replay())
 
     monkeypatch.setattr(capture, "recorder", Counting)
+    monkeypatch.setattr(compiler, "takes", lambda x: False)  # the stand-in sees no CPU kernel, and a GPU runs none
     return replayed
