@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -136,12 +137,19 @@ class TransformersReference:
     def estimate(self, size: Size, options: Mapping[str, Any]) -> int | None:
         """The processor's forecast of an image's tokens or of its rows, which does not always agree with its work."""
         processor, settings = self.processor, self.processor_kwargs(options)
+        # transformers 5.17 writes the settings into its class's defaults, where every later call would find them.
+        module = getattr(getattr(processor, "_get_num_multimodal_tokens", None), "__globals__", {})
+        kinds = [kind for kind in module.values() if isinstance(kind, type)]
+        defaults = {kind: deepcopy(vars(kind)["_defaults"]) for kind in kinds if "_defaults" in vars(kind)}
         try:
             return int(
                 processor._get_num_multimodal_tokens([[size.height, size.width]], **settings).num_image_tokens[0]
             )
         except Exception:
             return None
+        finally:
+            for kind, saved in defaults.items():
+                kind._defaults = saved  # type: ignore[attr-defined]
 
 
 def _expect_bearable(size: Size) -> None:
