@@ -3,18 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import cast
 
 from tilewise.contract import ImagePlan, ModelSpec, Size, Slot
 from tilewise.engine.profiling import estimate_step
-from tilewise.engine.startup import GIB, _limits, open_model
+from tilewise.engine.startup import GIB, open_model, step_limits
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.images import ImageSource
 from tilewise.intake.intake import Intake
 from tilewise.intake.tile_boxes import Box, tile_boxes
 from tilewise.runner.device import choose_device, choose_dtype
-from tilewise.runner.runner import Runner
 from tilewise.runner.weights import Model
 from tilewise_kernels import KVCache
 
@@ -111,14 +108,12 @@ def _cost(name: str, size: Size, plan: ImagePlan, spec: ModelSpec, intake: Intak
 def _memory(args: EngineArgs, spec: ModelSpec, intake: Intake) -> Memory:
     config, device = spec.decoder, choose_device(args.device)
     dtype = choose_dtype(args.dtype, device)
-    # A real runner would load the weights, and the estimate reads only these of it.
-    runner = cast(Runner, SimpleNamespace(config=config, device=device, dtype=dtype))
-    limits = _limits(args, intake, runner)
+    limits = step_limits(args, intake, device)
     return Memory(
         device=device.type,
         dtype=str(dtype).removeprefix("torch."),
         weight_bytes=sum(weight.numel() for weight in Model(spec, intake.context).parameters()) * dtype.itemsize,
-        step_bytes=estimate_step(spec, intake, runner, limits),
+        step_bytes=estimate_step(spec, intake, dtype, limits),
         step_tokens=limits.tokens,
         step_patches=max(limits.patches, intake.planner.largest_tile),
         context_kv_bytes=KVCache.block_bytes(config.layers, intake.context, config.kv_heads, config.head_dim, dtype),

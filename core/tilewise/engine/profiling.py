@@ -32,16 +32,16 @@ class _AtOnce(Executor):
         return future
 
 
-def estimate_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits) -> int:
+def estimate_step(spec: ModelSpec, intake: Intake, dtype: torch.dtype, limits: Limits) -> int:
     """A generous guess that runs nothing."""
     config, patches = spec.decoder, max(limits.patches, intake.planner.largest_tile)
     with torch.device("meta"):
         towers = [module.config for module in spec.vision().modules() if isinstance(module, ViT)]
     parts = [(limits.tokens, config.hf.intermediate_size, config.width)]
     parts += [(patches, tower.mlp_width, tower.width) for tower in towers] or [(patches, *parts[0][1:])]
-    activations = max(rows * (3 * inner + 12 * width) for rows, inner, width in parts) * runner.dtype.itemsize
+    activations = max(rows * (3 * inner + 12 * width) for rows, inner, width in parts) * dtype.itemsize
     sampling = max(limits.sequences, SCORED_AT_ONCE) * config.vocabulary * 4 * 8
-    return activations + sampling + _waiting_bytes(runner, limits) + _SLACK
+    return activations + sampling + _waiting_bytes(spec, dtype, limits) + _SLACK
 
 
 def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits) -> int:
@@ -65,12 +65,12 @@ def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits
 
     peak = memory.peak_during(runner.device, serve)
     runner.allocate(1, limits.block_size)
-    return peak + _waiting_bytes(runner, limits) + _SLACK
+    return peak + _waiting_bytes(spec, runner.dtype, limits) + _SLACK
 
 
-def _waiting_bytes(runner: Runner, limits: Limits) -> int:
+def _waiting_bytes(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> int:
     """The image window, whose features and rows may exist side by side."""
-    return 2 * limits.image_window * runner.config.row_width * runner.dtype.itemsize
+    return 2 * limits.image_window * spec.decoder.row_width * dtype.itemsize
 
 
 def _images(intake: Intake, limits: Limits) -> Iterator[Work]:

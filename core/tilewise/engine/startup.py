@@ -1,10 +1,7 @@
 """From options to an engine whose limits fit the machine."""
 
-import gc
 import logging
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -16,6 +13,7 @@ from tilewise.engine.profiling import estimate_step, profile_step
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.intake import Intake
 from tilewise.plugins import registry
+from tilewise.runner.memory import collector_paused
 from tilewise.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -24,19 +22,7 @@ GIB = 2**30
 _WINDOW_ROWS = 2**16
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Importing transformers makes millions of objects and no garbage. Searching them takes a tenth of the start."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
-@_without_collecting()
+@collector_paused()  # importing transformers makes many objects and no garbage; searching them slows the start
 def open_model(args: EngineArgs) -> tuple[Checkpoint, ModelSpec, Intake]:
     """All that needs no weights."""
     checkpoint = Checkpoint.open(args.model, revision=args.revision, tokenizer=args.tokenizer)
@@ -51,10 +37,13 @@ def start(args: EngineArgs) -> tuple[Intake, Engine]:
     checkpoint, spec, intake = open_model(args)
     context = intake.context
     runner = Runner(checkpoint, spec, args, context)
-    limits = _limits(args, intake, runner)
+    limits = step_limits(args, intake, runner.device)
 
     estimated = runner.device.type == "cpu" if args.skip_mm_profiling is None else args.skip_mm_profiling
-    step_bytes = (estimate_step if estimated else profile_step)(spec, intake, runner, limits)
+    if estimated:
+        step_bytes = estimate_step(spec, intake, runner.dtype, limits)
+    else:
+        step_bytes = profile_step(spec, intake, runner, limits)
     limits = _fit(args, runner, limits, context, step_bytes)
     intake.context = min(context, limits.blocks * limits.block_size)
     if intake.context < context:
@@ -63,9 +52,9 @@ def start(args: EngineArgs) -> tuple[Intake, Engine]:
     return intake, Engine(spec.processor, intake.tokenizer, runner, workers, limits, args.seed)
 
 
-def _limits(args: EngineArgs, intake: Intake, runner: Runner) -> Limits:
+def step_limits(args: EngineArgs, intake: Intake, device: torch.device) -> Limits:
     """All but the size of the KV cache."""
-    on_cpu, threads = runner.device.type == "cpu", torch.get_num_threads()
+    on_cpu, threads = device.type == "cpu", torch.get_num_threads()
     patches = args.max_num_batched_patches or (1024 if on_cpu else 16384) * args.tensor_parallel_size
     tokens = args.max_num_batched_tokens or (512 if on_cpu else 8192)
     image_threads = max(1, threads // 4) if on_cpu else min(max(threads, 2), 32)

@@ -1,6 +1,5 @@
 """CUDA's side of capturing a graph."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +8,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from tilewise.runner.memory import collector_paused
 
 
 class Recorder:
@@ -41,9 +42,8 @@ class Recorder:
 
         `torch.cuda.graph` would wait for the device and empty both allocators' caches, in the middle of serving.
         """
-        graph, stream, collecting = torch.cuda.CUDAGraph(), _side_stream(self.device), gc.isenabled()
-        gc.disable()  # a collected graph or pinned tensor makes calls that a capture forbids
-        try:
+        graph, stream = torch.cuda.CUDAGraph(), _side_stream(self.device)
+        with collector_paused():  # a collected graph or pinned tensor makes calls that a capture forbids
             stream.wait_stream(torch.cuda.current_stream(self.device))
             with torch.cuda.stream(stream):
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -52,9 +52,6 @@ class Recorder:
                 finally:
                     graph.capture_end()
             torch.cuda.current_stream(self.device).wait_stream(stream)
-        finally:
-            if collecting:
-                gc.enable()
 
 
 def recorder(device: torch.device) -> Recorder | None:

@@ -1,7 +1,9 @@
 """How much memory there is, and how much a piece of work takes."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -50,6 +52,17 @@ def keep_freed_memory() -> None:
     glibc gives large blocks back to the system at once, but raises its idea of large to any that it has seen freed.
     """
     torch.empty(31 << 20, dtype=torch.uint8)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def peak_during(device: torch.device, work: Callable[[], None]) -> int:
