@@ -1,5 +1,6 @@
 """The whole engine through the Triton path, with graphs or their stand-in, against the CPU path."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -59,6 +60,16 @@ def test_padded_replays_give_the_cpus_tokens_also_after_the_cache_moves(folder, 
     tiny.assert_same(tiny.run(llm, PROMPTS[1:], PARAMS[1:]), expected[1:])
     assert replays
     assert not earlier & set(replays)
+
+
+def test_padding_rows_write_the_same_to_their_one_slot_whatever_ran_before(folder, replays):
+    graphs, stored = start(folder)._engine._runner.shard._decode_graphs, []
+    for first, count in [(10, 4), (10, 3), (20, 4), (20, 3)]:
+        ids, tables = torch.arange(first, first + count, device=DEVICE), [[block] for block in range(count)]
+        with torch.inference_mode():
+            graphs.run(ids, np.zeros((count, 1), np.int64), [0] * count, tables)
+        stored.append(graphs._cache.values[0][-1, 0].clone())
+    torch.testing.assert_close(stored[1], stored[3])
 
 
 def test_an_adapter_is_never_replayed_and_leaves_the_graphs_right(folder, replays, tmp_path):

@@ -1,6 +1,8 @@
 """When work is captured, and that a replay is never stale. Without a GPU, graphs are the stand-in's."""
 
 import itertools
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from tilewise.runner.graphs import Graphs, bucket
 from tilewise.runner.host_data import HostData, NotCapturable
 from tilewise_kernels import work
 
-from .targets import DEVICE
+from .targets import DEVICE, ON_GPU, needs_gpu
 
 ELSEWHERE = torch.device("meta")  # a device that is not the host
 
@@ -88,6 +90,47 @@ def test_work_that_cannot_be_replayed_falls_back_to_eager_runs(graphs, fault, ca
     assert "no more CUDA graphs are captured for the test" in caplog.text
 
 
+@pytest.fixture
+def wait(monkeypatch):
+    """Waits for the device. Without one, it does what torch would in the debug mode that is set."""
+    if ON_GPU:
+        return torch.ones(1, device=DEVICE).item
+    modes = ["default"]
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+
+    def wait():
+        if modes[-1] == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
+        if modes[-1] == "warn":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+    return wait
+
+
+def test_a_rehearsal_refuses_its_own_waits_and_no_other_threads(wait, recwarn):
+    with capture.Recorder(DEVICE).rehearse(), ThreadPoolExecutor(1) as other:
+        other.submit(wait).result()
+        warnings.warn("of something else", stacklevel=1)
+        with pytest.raises(NotCapturable, match="waits"):
+            wait()
+    wait()
+    assert [str(each.message) for each in recwarn] == ["of something else"]
+
+
+@needs_gpu
+def test_a_graph_outlives_those_of_another_recorder():
+    x, weight = (torch.randn(shape, device=DEVICE).half() for shape in [(16, 2**16), (2**16, 64)])  # takes a workspace
+    kept, dropped = (Graphs("test", capture.Recorder(DEVICE), budget=2**30, patience=0) for _ in range(2))
+    expected = run(dropped, lambda: x @ weight)
+    run(kept, lambda: x @ weight)
+    del dropped
+    torch.cuda.empty_cache()
+    assert kernels.agree(run(kept, lambda: x @ weight), expected)
+
+
 def test_the_vision_tower_is_replayed_on_new_pixels(start, replays):
     options = {"mm_processor_cache_gb": 0, "num_gpu_blocks_override": 32, "skip_mm_profiling": True}
     graphed, eager = start(**options), start(enforce_eager=True, **options)
@@ -124,7 +167,9 @@ def test_host_tensors_become_constants_and_one_that_changes_is_refused(use, monk
         use(x, torch.tensor([0, 2]))
 
 
-@pytest.mark.parametrize("read", [lambda x: x.to("cpu", non_blocking=True), lambda x: torch.empty(3).copy_(x)])
+@pytest.mark.parametrize(
+    "read", [lambda x: x.to("cpu", non_blocking=True), lambda x: x.to(device="cpu"), lambda x: torch.empty(3).copy_(x)]
+)
 def test_a_copy_to_the_host_is_refused(read):
     x = torch.ones(3, device=ELSEWHERE)
     with pytest.raises(NotCapturable, match="on the host"), HostData(ELSEWHERE):

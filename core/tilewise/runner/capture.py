@@ -1,15 +1,18 @@
 """CUDA's side of capturing a graph."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from tilewise.runner.host_data import NotCapturable
 from tilewise.runner.memory import collector_paused
+
+_WAITED = "called a synchronizing CUDA operation"  # torch's warning
+_rehearsing = threading.Lock()  # a rehearsal changes settings of the whole process
 
 
 class Recorder:
@@ -20,6 +23,9 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._pool = device, torch.cuda.graph_pool_handle()
+        # Graphs of one stream share cuBLAS's workspace, which torch frees when any of them dies. So each recorder
+        # takes a stream of its own, and runs nothing on it outside a capture, which keeps the workspace in the pool.
+        self._stream = torch.cuda.Stream(device)
 
     def free_bytes(self) -> int:
         """The driver's count, because a graph also takes memory that torch does not see."""
@@ -27,14 +33,27 @@ class Recorder:
 
     @contextmanager
     def rehearse(self) -> Iterator[None]:
-        """Work that waits for the device raises here. In a capture it would leave torch in an unknown state."""
-        before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+        """Work that waits for the device raises here. In a capture it would leave torch in an unknown state.
+
+        torch's "error" mode would also raise in other threads, such as one that takes a request's embeddings off a GPU.
+        """
+        with _rehearsing, warnings.catch_warnings():
+            thread, show, before = threading.current_thread(), warnings.showwarning, torch.cuda.get_sync_debug_mode()
+
+            def refuse_waits(message: Warning | str, *details: Any, **named: Any) -> None:
+                if _WAITED not in str(message):
+                    show(message, *details, **named)
+                elif threading.current_thread() is thread:
+                    raise NotCapturable("it waits for the device")
+
+            warnings.showwarning = refuse_waits
+            warnings.filterwarnings("always", _WAITED)
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
 
     @contextmanager
     def capture(self) -> Iterator[Callable[[], Any]]:
@@ -42,7 +61,7 @@ class Recorder:
 
         `torch.cuda.graph` would wait for the device and empty both allocators' caches, in the middle of serving.
         """
-        graph, stream = torch.cuda.CUDAGraph(), _side_stream(self.device)
+        graph, stream = torch.cuda.CUDAGraph(), self._stream
         with collector_paused():  # a collected graph or pinned tensor makes calls that a capture forbids
             stream.wait_stream(torch.cuda.current_stream(self.device))
             with torch.cuda.stream(stream):
@@ -56,13 +75,3 @@ class Recorder:
 
 def recorder(device: torch.device) -> Recorder | None:
     return Recorder(device) if device.type == "cuda" else None
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """The default stream cannot be captured. cuBLAS makes its workspaces for this one now, outside any pool."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        x = torch.ones(16, 16, dtype=torch.float16, device=device)
-        F.linear(F.linear(x, x), x, x[0])
-    return stream

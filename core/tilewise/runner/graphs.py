@@ -111,8 +111,9 @@ class DecodeGraphs:
         batch = kernels.PagedBatch.build(cache, self._heads, starts, [1] * size, tables, self._plan)
         if batch.step is None:  # the plain path's launches depend on the contexts
             return None
-        # Padding keeps the tokens and positions of earlier steps, which are as good as any.
         self._ids[:count] = ids
+        # Padding rows race for one slot. With unlike tokens, a replay would differ from the run that checks it.
+        self._ids[count:size].zero_()
         kernels.upload(torch.from_numpy(positions), cache.device, self._positions)
 
         def work() -> Jagged:

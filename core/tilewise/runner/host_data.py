@@ -42,7 +42,7 @@ class HostData(TorchFunctionMode):
             return function(*args)
         leaves = tree_leaves((args, kwargs))
         if self._device.type != "cpu" and (function is Tensor.cuda or any(map(self._names_device, leaves))):
-            if function in (*_COPIES, Tensor.__setitem__) and _lands_on_host(function, args):
+            if function in (*_COPIES, Tensor.__setitem__) and _lands_on_host(function, leaves):
                 raise NotCapturable("it reads a result on the host")
 
             def move(tensor: Tensor) -> Tensor:
@@ -66,10 +66,10 @@ class HostData(TorchFunctionMode):
         return self._constants[self._next - 1][1].clone()  # the work may write to it
 
 
-def _lands_on_host(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def _lands_on_host(function: Callable[..., Any], arguments: list[Any]) -> bool:
     if function in (Tensor.copy_, Tensor.__setitem__):
-        return args[0].is_cpu
-    return any(value.is_cpu if isinstance(value, Tensor) else str(value) == "cpu" for value in args[1:])
+        return arguments[0].is_cpu
+    return any(value.is_cpu if isinstance(value, Tensor) else str(value) == "cpu" for value in arguments[1:])
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
