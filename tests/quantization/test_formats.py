@@ -7,6 +7,7 @@ import torch
 from tilewise.contract import Checkpoint, CheckpointError
 from tilewise.runner.quantization.files import format_of
 from tilewise.runner.quantization.settings import quantization_settings
+from tilewise.runner.weight_files import WeightFiles
 
 from .library_layers import SCHEMES, golden, opened
 
@@ -29,6 +30,24 @@ def test_the_second_version_of_gptq_stores_zeros_as_they_are_and_group_indices_m
     settings, tensors = golden("gptq")
     tensors = {k: v + 0x11111111 if "qzeros" in k else v for k, v in tensors.items() if "g_idx" not in k}
     assert_as_the_library(opened(settings | {"checkpoint_format": "gptq_v2"}, tensors), tensors)
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("gptq", 4), ("gptq-8-bit", 8)])
+def test_a_gptq_zero_of_nought_leaves_its_neighbours_as_they_were(scheme, bits):
+    """GPTQModel makes the first version from the second by one subtraction from each word."""
+    settings, tensors = golden(scheme)
+    zeros = torch.full_like(tensors["0.qzeros"], 5 << bits)
+    first = opened(settings, tensors | {"0.qzeros": zeros - sum(1 << at for at in range(0, 32, bits))})
+    second = opened(settings | {"checkpoint_format": "gptq_v2"}, tensors | {"0.qzeros": zeros})
+    assert first["0.weight"].equal(second["0.weight"])
+
+
+@pytest.mark.parametrize(
+    "name", ["0.activation_scale", "0.output_scale", "attn.prob_output_scale", "attn.k_zero_point"]
+)
+def test_scales_for_activations_and_the_kv_cache_are_passed_over(name):
+    settings, tensors = golden("fp8-static")
+    assert_as_the_library(opened(settings, tensors | {name: torch.ones(())}), tensors)
 
 
 def test_the_fp8_method_names_its_block_scales_otherwise():
@@ -56,6 +75,11 @@ def test_inputs_are_rounded_only_where_the_checkpoint_quantizes_them():
 def compressed(weights=None, **settings):
     scheme = {"weights": {"num_bits": 4, "type": "int", "strategy": "group"} | (weights or {})}
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"a": scheme}} | settings
+
+
+def test_four_bit_weights_that_are_stored_in_bytes_do_not_round_their_inputs():
+    settings = compressed({"strategy": "channel"}, format="int-quantized")
+    assert not opened(settings, golden("w8a8")[1]).matrix("0.weight").round_inputs
 
 
 @pytest.mark.parametrize(
@@ -95,6 +119,15 @@ def test_missing_tensors_and_group_indices_out_of_range_are_reported():
     del tensors["0.qzeros"]
     with pytest.raises(CheckpointError, match=r"0\.qzeros is missing"):
         opened(settings, tensors).matrix("0.weight")
+
+
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.99])
+def test_a_pickled_file_that_is_cut_short_is_named(tmp_path, kept):
+    """LMDeploy's AWQ checkpoints come in such files."""
+    torch.save(golden("awq")[1], file := tmp_path / "pytorch_model.bin")
+    file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
+    with pytest.raises(CheckpointError, match=r"pytorch_model\.bin does not load"):
+        WeightFiles([file])
 
 
 def checkpoint(folder, files):

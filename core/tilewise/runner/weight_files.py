@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,15 +18,10 @@ class WeightFiles(Mapping[str, Tensor]):
     def __init__(self, files: Sequence[Path]) -> None:
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for file in files:
-            if file.suffix == ".bin":
-                tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-                self._readers |= {name: partial(tensors.__getitem__, name) for name in tensors}
-                continue
             try:
-                with safe_open(file, "pt") as opened:
-                    self._readers |= {name: partial(_read, file, name) for name in opened.keys()}  # noqa: SIM118
-            except SafetensorError as error:
-                raise CheckpointError(f"{file} is damaged ({error}); download it again") from error
+                self._readers |= _readers(file)
+            except (SafetensorError, UnpicklingError, RuntimeError, OSError) as error:
+                raise CheckpointError(f"{file} does not load ({error}); if it is damaged, download it again") from error
 
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name]()
@@ -57,6 +53,14 @@ class Recorded(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._weights)
+
+
+def _readers(file: Path) -> dict[str, Callable[[], Tensor]]:
+    if file.suffix == ".bin":
+        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        return {name: partial(tensors.__getitem__, name) for name in tensors}
+    with safe_open(file, "pt") as opened:
+        return {name: partial(_read, file, name) for name in opened.keys()}  # noqa: SIM118
 
 
 def _read(file: Path, name: str) -> Tensor:

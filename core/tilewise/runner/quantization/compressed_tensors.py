@@ -10,13 +10,14 @@ from tilewise.runner.quantization.format import Format, runs, unpack
 from tilewise_kernels.quantized import FLOAT8, INT8, Coding, QuantizedMatrix
 
 _LAYOUTS = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
+_ACTIVATIONS = ("input", "activation", "output", "prob_output", "q", "k", "v", "kv")  # as the various writers name them
 
 
 class CompressedTensors(Format):
     marks: tuple[str, ...] = ("weight_scale",)
     tensors = ("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx")
     # Inputs get their scales as they come, and the KV cache is not quantized. Both are closer to the original model.
-    unused = ("input_scale", "input_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale")
+    unused = tuple(f"{of}_{kind}" for of in _ACTIVATIONS for kind in ("scale", "zero_point"))
 
     def check(self) -> None:
         settings = self.settings
@@ -26,7 +27,7 @@ class CompressedTensors(Format):
         )
         for scheme in self._schemes:
             weights = scheme["weights"]
-            self.require("format", scheme.get("format") or settings.get("format"), _LAYOUTS)
+            self.require("format", self._layout(scheme), _LAYOUTS)
             self.require("weights", f"{weights.get('type', 'int')}{weights['num_bits']}", ["int4", "int8", "float8"])
             self.require("strategy", weights.get("strategy") or "tensor", ["tensor", "channel", "group", "block"])
 
@@ -45,8 +46,9 @@ class CompressedTensors(Format):
         rows, groups = runs(len(codes), len(scales), heights), layer.get("weight_g_idx")
         if groups is None or (groups < 0).all():  # -1 stands for no reordering
             groups = runs(codes.shape[1], scales.shape[1], widths)
-        rounded = all(scheme.get("input_activations") for scheme in self._schemes if scheme["weights"]["num_bits"] == 8)
-        return QuantizedMatrix(coding, codes, scales[rows], zeros[rows], groups.long(), rounded and "weight" in layer)
+        unpacked = [scheme for scheme in self._schemes if self._layout(scheme) != "pack-quantized"]
+        rounded = "weight" in layer and all(scheme.get("input_activations") for scheme in unpacked)
+        return QuantizedMatrix(coding, codes, scales[rows], zeros[rows], groups.long(), rounded)
 
     @property
     def _schemes(self) -> list[dict[str, Any]]:
@@ -54,6 +56,9 @@ class CompressedTensors(Format):
         for name, scheme in groups.items():
             self.require(f"the type of config_groups.{name}", type(scheme).__name__, ["dict"])
         return [scheme for scheme in groups.values() if scheme.get("weights")]
+
+    def _layout(self, scheme: Mapping[str, Any]) -> str | None:
+        return scheme.get("format") or self.settings.get("format")
 
     def _codes(self, layer: Mapping[str, Tensor]) -> tuple[Coding, Tensor]:
         if "weight_packed" in layer:
@@ -74,7 +79,7 @@ class FP8(CompressedTensors):
 
     @property
     def _schemes(self) -> list[dict[str, Any]]:
-        weights = {"num_bits": 8, "block_structure": self.settings.get("weight_block_size")}
+        weights = {"block_structure": self.settings.get("weight_block_size")}
         return [{"weights": weights, "input_activations": True}]
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 from tilewise.runner.quantization.format import Format, runs, unpack
 from tilewise_kernels.quantized import Coding, QuantizedMatrix
 
+_ONES = {4: 0x11111111, 8: 0x01010101}  # by bits: a word whose codes are all 1
+
 
 class GPTQ(Format):
     marks = ("qweight",)
@@ -22,9 +24,9 @@ class GPTQ(Format):
         scales = layer["scales"].T
         bits = 32 * layer["qzeros"].shape[1] // len(scales)  # GPTQModel lets layers differ
         self.require("bits", bits, [4, 8])
-        codes, zeros = unpack(layer["qweight"].T, bits), unpack(layer["qzeros"], bits).T
-        if self._layout == "gptq":  # the first version stores zeros less one
-            zeros = (zeros + 1) & (2**bits - 1)
+        # The first version stores zeros less one. GPTQModel subtracts from whole words, so a 0 borrows from the next.
+        zero_words = layer["qzeros"] + _ONES[bits] if self._layout == "gptq" else layer["qzeros"]
+        codes, zeros = unpack(layer["qweight"].T, bits), unpack(zero_words, bits).T
         if "g_idx" in layer:
             groups = layer["g_idx"].long()
         else:
