@@ -1,5 +1,6 @@
 """The connection between the ranks of one model. It leaves torch.distributed's global state alone."""
 
+import os
 import pickle
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from tilewise.layers.sharding import Rank
 
 _FOREVER = timedelta(days=3650)  # ranks idle between requests; a lost one shows as a closed connection
+_ON_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"  # read as a group is made
 
 
 class Group:
@@ -28,9 +30,18 @@ class Group:
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], _FOREVER
         self._control = self._data = dist.ProcessGroupGloo(store, self.index, self.count, options)
         if device.type == "cuda":
-            settings = dist.ProcessGroupNCCL.Options()
-            own = dist.PrefixStore("nccl", store)
-            self._data = dist.ProcessGroupNCCL(own, self.index, self.count, settings)
+            self._data = self._connect_nccl(dist.PrefixStore("nccl", store))
+
+    def _connect_nccl(self, store: dist.Store) -> Any:
+        """torch ends a process whose collective fails. A worker may end so, but rank 0 is the caller's process."""
+        spared = self.index == 0 and _ON_NCCL_ERROR not in os.environ
+        if spared:
+            os.environ[_ON_NCCL_ERROR] = "0"
+        try:
+            return dist.ProcessGroupNCCL(store, self.index, self.count, dist.ProcessGroupNCCL.Options())
+        finally:
+            if spared:
+                del os.environ[_ON_NCCL_ERROR]
 
     def abort(self) -> None:
         """Unlike gloo, NCCL would wait for a lost rank."""

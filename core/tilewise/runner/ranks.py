@@ -19,6 +19,7 @@ from tilewise.contract.checkpoint import Checkpoint
 from tilewise.contract.errors import EngineDeadError
 from tilewise.engine_args import EngineArgs
 from tilewise.plugins import Hooks, registry
+from tilewise.runner.device import make_current
 from tilewise.runner.group import Group
 from tilewise.runner.shard import Shard
 
@@ -63,13 +64,8 @@ class Ranks:
     def connect(self) -> None:
         if not self._workers:
             return
-        for index in range(1, self.group.count):
-            while not self._store.check([f"loaded/{index}"]):
-                if ended := _first_ended(self._workers):
-                    raise EngineDeadError(f"{ended} while loading")
-                time.sleep(0.05)
-            if failure := self._store.get(f"loaded/{index}").decode():
-                raise EngineDeadError(f"rank {index} failed to load: {failure}")
+        while not self._all_loaded():
+            time.sleep(0.05)
         self._store.set("connect", "")
         self.group.connect(self._store, self._address, self._device)
         threading.Thread(target=_watch, args=(self._workers, self.group, self._lost), daemon=True).start()
@@ -99,6 +95,17 @@ class Ranks:
         if not self.close.alive:
             raise EngineDeadError("the engine has been shut down")
 
+    def _all_loaded(self) -> bool:
+        """A rank may also end after it has loaded, and gloo would wait for it forever."""
+        ended = _first_ended(self._workers)  # asked first, so that the reason that it left is in the store
+        loaded = [index for index in range(1, self.group.count) if self._store.check([f"loaded/{index}"])]
+        for index in loaded:
+            if failure := self._store.get(f"loaded/{index}").decode():
+                raise EngineDeadError(f"rank {index} failed to load: {failure}")
+        if ended:
+            raise EngineDeadError(f"{ended} while loading")
+        return len(loaded) == self.group.count - 1
+
 
 def _launch_here(device: torch.device, ranks: Sequence[Serve]) -> list[Worker]:
     count = len(ranks) + 1
@@ -125,8 +132,7 @@ def _serve(
 ) -> None:
     store, group = dist.TCPStore(*store_at, timeout=_PATIENCE), Group(index, args.tensor_parallel_size)
     try:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        make_current(device)
         registry().adopt(hooks)
         checkpoint = Checkpoint.open(args.model, revision=args.revision, tokenizer=args.tokenizer)
         shard = Shard(checkpoint, registry().claim(checkpoint), args, context, device, group)

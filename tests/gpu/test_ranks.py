@@ -1,0 +1,42 @@
+"""What rank 0 does about a lost rank, before and beside the collectives."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tilewise import EngineDeadError
+from tilewise.engine_args import EngineArgs
+from tilewise.runner import ranks
+from tilewise.runner.group import Group
+
+
+@pytest.mark.parametrize(
+    ("report", "cause"), [("", "rank 1 was killed by signal 9 while loading"), ("no room", "failed to load: no room")]
+)
+def test_a_rank_that_ends_before_rank_0_has_loaded_is_not_waited_for(report, cause, monkeypatch):
+    worker = SimpleNamespace(ended=lambda: "was killed by signal 9", kill=lambda: None)
+    monkeypatch.setattr(ranks, "_launch_here", lambda device, serves: [worker])
+    monkeypatch.setattr(Group, "connect", lambda *_: pytest.fail("gloo would wait forever"))
+    own = ranks.Ranks(EngineArgs(model="unread", tensor_parallel_size=2), 64, torch.device("cpu"))
+    own._store.set("loaded/1", report)
+    with pytest.raises(EngineDeadError, match=cause):
+        own.connect()
+
+
+@pytest.mark.parametrize(("index", "given", "expected"), [(0, None, "0"), (0, "1", "1"), (1, None, None)])
+def test_a_failed_collective_ends_the_callers_process_only_if_the_caller_asks(index, given, expected, monkeypatch):
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+    class NCCL:
+        Options = object
+
+        def __init__(self, *_):
+            self.handling = os.environ.get(name)
+
+    monkeypatch.setattr(os, "environ", {name: given} if given else {})
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", NCCL, raising=False)
+    assert Group(index, 2)._connect_nccl(dist.HashStore()).handling == expected
+    assert os.environ.get(name) == given
