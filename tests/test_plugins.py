@@ -43,7 +43,20 @@ def test_plugins_that_fail_to_import_to_register_or_to_answer_are_skipped(instal
 
 def test_two_plugins_that_claim_one_checkpoint_are_both_named(install, tiny_folder):
     install("twin", "from tilewise_smolvlm import tilewise_model")
-    with pytest.raises(CheckpointError, match="smolvlm and twin"):
+    with pytest.raises(CheckpointError, match=r"smolvlm and twin .* set TILEWISE_PLUGINS"):
+        Registry().claim(Checkpoint.open(tiny_folder))
+
+
+def test_only_the_plugins_that_the_environment_names_are_loaded(install, tiny_folder, monkeypatch):
+    install("twin", "from tilewise_smolvlm import tilewise_model")
+    monkeypatch.setenv("TILEWISE_PLUGINS", "twin, other")
+    registry = Registry()
+    assert registry.claim(Checkpoint.open(tiny_folder)).processor.placeholder == "<image>"
+    statuses = {plugin.name: plugin.status for plugin in registry.plugins}
+    assert (statuses["twin"], statuses["smolvlm"]) == ("ok", "left out by TILEWISE_PLUGINS")
+
+    monkeypatch.setenv("TILEWISE_PLUGINS", "twim")
+    with pytest.raises(CheckpointError, match=r"no plugin claims .*TILEWISE_PLUGINS loads only twim"):
         Registry().claim(Checkpoint.open(tiny_folder))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 Hooks = Mapping[str, Callable[..., object]]  # by plugin name
 
+_CHOICE = "TILEWISE_PLUGINS"  # a variable, so that ranks and replicas inherit it
+
 # The plugin to install for a model type. The vision tower's type is looked up first, as it is the more telling.
 _INSTALL_HINTS = {
     **dict.fromkeys(["llava", "llava_next", "llava_onevision"], "llava"),
@@ -39,12 +42,20 @@ class Plugin:
     name: str
     distribution: str  # with its version
     error: str | None  # why it failed to load
+    left_out: bool = False
+
+    @property
+    def status(self) -> str:
+        if self.left_out:
+            return f"left out by {_CHOICE}"
+        return f"failed: {self.error}" if self.error else "ok"
 
 
 class Registry:
     def __init__(self) -> None:
         self.manager = pluggy.PluginManager(hooks.PROJECT)
         self.manager.add_hookspecs(hooks)
+        self._chosen = os.environ.get(_CHOICE, "").replace(",", " ").split()
         entries = sorted(metadata.entry_points(group=hooks.PROJECT), key=lambda entry: entry.name)
         self.plugins = [self._load(entry) for entry in entries]
 
@@ -75,7 +86,10 @@ class Registry:
             except Exception as error:
                 failures[hook.plugin_name] = error
         if len(claims) > 1:
-            raise CheckpointError(f"the plugins {' and '.join(claims)} claim {checkpoint.name}; uninstall all but one")
+            raise CheckpointError(
+                f"the plugins {' and '.join(claims)} claim {checkpoint.name}; "
+                f"uninstall all but one, or set {_CHOICE} to the one to load"
+            )
         for name, failure in failures.items():
             if not claims:
                 cause = failure if isinstance(failure, CheckpointError) else repr(failure)
@@ -86,9 +100,10 @@ class Registry:
         return claims.popitem()[1]
 
     def _load(self, entry: metadata.EntryPoint) -> Plugin:
-        # pluggy's own loader lets one broken plugin stop the host.
         distribution = f"{entry.dist.name} {entry.dist.version}" if entry.dist else ""
-        try:
+        if self._chosen and entry.name not in self._chosen:
+            return Plugin(entry.name, distribution, None, left_out=True)
+        try:  # pluggy's own loader lets one broken plugin stop the host
             self.manager.register(_compatible(entry.load()), entry.name)
         except Exception as error:
             if not isinstance(error, ValueError) or not self.manager.has_plugin(entry.name):
@@ -110,6 +125,8 @@ class Registry:
         for plugin in self.plugins:
             if plugin.error:
                 message += f"; the {plugin.name} plugin failed to load ({plugin.error})"
+        if self._chosen:
+            message += f"; {_CHOICE} loads only {', '.join(self._chosen)}"
         if wanted and all(plugin.name != wanted for plugin in self.plugins):
             return f"{message}; install tilewise-{wanted}: {_install_command(wanted)}"
         return f"{message}; `tilewise plugins` lists the installed ones"

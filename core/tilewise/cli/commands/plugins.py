@@ -11,5 +11,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     for plugin in registry().plugins:
-        print(f"{plugin.name:<12} {plugin.distribution:<28} {f'failed: {plugin.error}' if plugin.error else 'ok'}")
+        print(f"{plugin.name:<12} {plugin.distribution:<28} {plugin.status}")
     return 0
