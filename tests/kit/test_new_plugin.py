@@ -47,7 +47,7 @@ def test_a_generated_plugin_installs_is_discovered_and_passes_every_law(tmp_path
     assert main(["new-plugin", "My_Model.2"]) == 0
     output = install_and_test(tmp_path / "tilewise-my-model-2")
     assert re.search(r"^my-model-2 +tilewise-my-model-2 0.1.0 +ok$", output, re.M)
-    assert "9 passed" in output
+    assert "10 passed" in output
 
 
 def test_the_tutorial_ends_in_a_plugin_that_passes_every_law(tmp_path):
@@ -60,7 +60,7 @@ def test_the_tutorial_ends_in_a_plugin_that_passes_every_law(tmp_path):
             (folder / file).write_text(code)
         else:
             loose += code
-    assert "9 passed" in install_and_test(folder, loose)
+    assert "10 passed" in install_and_test(folder, loose)
 
 
 def test_the_tutorials_links_lead_to_files():

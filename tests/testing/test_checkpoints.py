@@ -26,6 +26,19 @@ def test_a_saved_tokenizer_spells_any_text(kind, add_bos, tmp_path):
     assert (tokenizer.image_token, tokenizer.chat_template) == ("<img>", "{{ messages }}")
 
 
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_theta": 5e6, "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}},
+    ],
+)
+def test_shrinking_makes_every_frequency_turn_where_positions_have_several_axes(rope, tmp_path):
+    small = testing.shrink({"model_type": "qwen3_vl", "text_config": rope}, testing.small_tokenizer())
+    config = Checkpoint.open(testing.save_metadata(tmp_path, small, None)).load_config()
+    assert config.text_config.rope_parameters["rope_theta"] == 100
+
+
 def test_shrinking_keeps_the_image_geometry_and_what_is_unusual():
     published = {
         "dim": 5120,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -64,6 +65,22 @@ def test_count_fails_a_tile_of_another_size(broken):
             return [tile[:24] for tile in super().tiles(image, plan)]
 
     with pytest.raises(LawBroken, match=r"count is broken by 1x1: the tiles: \[\(24, 32.*the plan has \[\(32, 32"):
+        testing.count(broken(Processor))
+
+
+def test_count_fails_positions_that_are_transposed(broken):
+    class Plan(ImagePlan):
+        def positions(self):
+            return np.arange(len(self.tokens))[None]
+
+    class Processor(Sound):
+        def plan(self, size, slot):
+            return Plan((Size(32, 32),), (self.row_token,) * 4, self.row_token)
+
+        def tiles(self, image, plan):
+            return [torch.zeros(32, 32, 3, dtype=torch.uint8)]
+
+    with pytest.raises(LawBroken, match=r"count is broken by 1x1: the positions' shape: \[1, 4\], but .* \[4, 1\]"):
         testing.count(broken(Processor))
 
 
@@ -137,6 +154,16 @@ def test_sensitivity_fails_weights_that_ignore_the_image(description, tmp_path):
 
     with pytest.raises(LawBroken, match="a wrong image moves the log-probabilities by"):
         testing.sensitivity(Subject(testing.save_checkpoint(tmp_path, *description, edit=blind)))
+
+
+def test_sensitivity_fails_a_decoder_with_no_layer_after_its_early_features(folder, install):
+    def make_spec(checkpoint):
+        spec = model_spec(checkpoint)
+        return replace(spec, decoder=replace(spec.decoder, early_layers=2))
+
+    install(make_spec)
+    with pytest.raises(LawBroken, match=r"after 2 of 2 layers.*layers=3"):
+        testing.sensitivity(Subject(folder))
 
 
 def test_parity_without_a_reference_is_not_checked(folder):

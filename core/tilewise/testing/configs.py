@@ -14,6 +14,7 @@ _SYNONYMS = {
     "num_key_value_heads": ("n_kv_heads",),
 }
 _HEADS = 4
+_ROPE_BASE = 100.0  # with a published one, the slower frequencies hardly turn, and a wrong axis for them goes unseen
 
 
 def shrink(
@@ -62,6 +63,7 @@ def _shrink_decoder(decoder: dict[str, Any], width: int, layers: int) -> None:
     if sections := rope.get("mrope_section"):
         rest = [max(1, section * head_dim // 2 // sum(sections)) for section in sections[1:]]
         rope["mrope_section"] = [head_dim // 2 - sum(rest), *rest]
+        (rope if "rope_theta" in rope else decoder)["rope_theta"] = _ROPE_BASE
 
 
 def _resize(part: dict[str, Any], width: int, layers: int, heads: int) -> None:

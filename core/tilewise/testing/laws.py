@@ -30,9 +30,12 @@ _NOTICED = 10 * LOGPROB_TOLERANCE
 
 @law()
 def count(subject: Subject, case: Case) -> None:
-    """The tiles have the planned sizes, and `arrange` returns the planned rows."""
+    """The tiles have the planned sizes, positions fit the tokens, and `arrange` returns the planned rows."""
     runner = subject.runner()
     for plan, tiles in zip(subject.plans(case), subject.tiles(case), strict=True):
+        if (positions := plan.positions()) is not None:
+            needed = [len(plan.tokens), subject.spec.decoder.position_axes]
+            expect_same([*positions.shape], needed, "the positions' shape", "the tokens and the axes in rope_axes need")
         dtype = torch.float32 if tiles and tiles[0].is_floating_point() else torch.uint8
         planned = [(tile.height, tile.width, 3, dtype) for tile in plan.tiles]
         expect_same([(*tile.shape, tile.dtype) for tile in tiles], planned, "the tiles", "the plan has")
@@ -141,6 +144,12 @@ def bfloat16(subject: Subject, case: Case) -> None:
 @law(lambda subject, name: islice(drawn_cases(subject, name, 1), 1))
 def sensitivity(subject: Subject, case: Case) -> None:
     """A wrong image changes the result by far more than the tolerance. If not, parity on these weights is empty."""
+    decoder = subject.spec.decoder
+    if decoder.early_layers >= decoder.layers:
+        raise LawBroken(
+            f"features are added after {decoder.early_layers} of {decoder.layers} layers, so no token reads the last "
+            f"of them; give shrink layers={decoder.early_layers + 1}"
+        )
     *others, last = case.images()
     right, wrong = subject.answer(case), subject.answer(case, [*others, picture(last.size, seed=len(case.sizes))])
     if (change := float((right.logprobs - wrong.logprobs).abs().max())) < _NOTICED:
