@@ -1,6 +1,7 @@
 """The engine's options, declared once for Python and the command line."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,10 +32,11 @@ HARMLESS: dict[str, tuple[object, ...] | None] = {
 }
 
 
+@dataclass(init=False, repr=False, eq=False)  # vLLM's is one, and programs call `asdict` and `replace` on it
 class EngineArgs(BaseModel):
     """Names and meanings are vLLM's. Each field's docstring is its help on the command line."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, use_attribute_docstrings=True)
 
     model: str | Path = DEFAULT_MODEL
     """A hub name or a folder."""
@@ -67,7 +69,7 @@ class EngineArgs(BaseModel):
     """The most image patches in one step; a larger tile runs alone. By default 1024 on a CPU and 16384 on a GPU."""
     max_logprobs: NonNegativeInt = 20
     """The most alternatives that a request may ask for with each token."""
-    limit_mm_per_prompt: dict[Literal["image", "video", "audio"], NonNegativeInt] = {}
+    limit_mm_per_prompt: dict[Literal["image", "video", "audio"], NonNegativeInt] = {}  # noqa: RUF008  it is copied
     """The most images in a request, as image=4. By default 999."""
     mm_processor_kwargs: dict[str, Any] | None = None
     """The model family's image options, for all requests."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, Self, overload
 
 from tqdm.auto import tqdm
 
@@ -44,6 +44,10 @@ class LLM(Frontend):
         self._turn = threading.Lock()
         self._ids = itertools.count()
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**dict(engine_args))
+
     @overload
     def generate(
         self,
@@ -77,6 +81,28 @@ class LLM(Frontend):
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         return self._run(self._requests(prompts, sampling_params, lora_request), use_tqdm, return_exceptions)
 
+    @overload
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: _Params = None,
+        use_tqdm: bool = True,
+        lora_request: _Adapters = None,
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Any,
+    ) -> list[RequestOutput]: ...
+    @overload
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: _Params = None,
+        use_tqdm: bool = True,
+        lora_request: _Adapters = None,
+        *,
+        return_exceptions: bool,
+        **options: Any,
+    ) -> Sequence[RequestOutput | RequestError]: ...
     def chat(
         self,
         messages: Messages | Sequence[Messages],
@@ -86,13 +112,33 @@ class LLM(Frontend):
         *,
         return_exceptions: bool = False,
         **options: Any,
-    ) -> list[Any]:
+    ) -> Sequence[RequestOutput | RequestError]:
         """Answers one conversation or a list of them, in OpenAI's format. `options` are the fields of `Chat`."""
         several = isinstance(messages, list | tuple) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Any = messages if several else [messages]
         chats = [Chat.of(conversation, options) for conversation in conversations]
         return self._run(self._requests(chats, sampling_params, lora_request), use_tqdm, return_exceptions)
 
+    @overload
+    def embed_images(
+        self,
+        images: object,
+        *,
+        mm_processor_kwargs: dict[str, Any] | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[ImageEmbeddings]: ...
+    @overload
+    def embed_images(
+        self,
+        images: object,
+        *,
+        mm_processor_kwargs: dict[str, Any] | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        return_exceptions: bool,
+    ) -> Sequence[ImageEmbeddings | RequestError]: ...
     def embed_images(
         self,
         images: object,
@@ -101,7 +147,7 @@ class LLM(Frontend):
         use_tqdm: bool = True,
         lora_request: LoRARequest | None = None,
         return_exceptions: bool = False,
-    ) -> list[ImageEmbeddings]:
+    ) -> Sequence[ImageEmbeddings | RequestError]:
         """Encodes each image as if it were alone in a prompt. Each result is accepted wherever an image is."""
         items = images if isinstance(images, list | tuple) else [images]
         tasks = [partial(self.intake.image, item, mm_processor_kwargs, lora_request) for item in items]
