@@ -16,6 +16,7 @@ from .plan import Slot as Slot
 from .processor import HFProcessor as HFProcessor
 from .processor import MultiModalProcessor as MultiModalProcessor
 from .processor import PlanT as PlanT
+from .settings import feature_depth as feature_depth
 from .settings import require as require
 from .settings import validated as validated
 from .spec import DecoderConfig as DecoderConfig

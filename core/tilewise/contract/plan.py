@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from tilewise.contract.errors import InputError
 from tilewise.contract.geometry import Grid, Size
 
 
@@ -71,3 +72,9 @@ class ImageEmbeddings:
     @property
     def rows(self) -> int:
         return self.values.shape[:-1].numel()
+
+    def count_tiles(self, rows_per_tile: int) -> int:
+        """For a family whose tiles all have as many rows. A part of a tile is refused."""
+        if self.rows % rows_per_tile:
+            raise InputError(f"the embeddings have {self.rows} rows, but a tile has {rows_per_tile}; give whole tiles")
+        return self.rows // rows_per_tile

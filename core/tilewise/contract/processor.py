@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 from torch import Tensor
 
 from tilewise.contract.checkpoint import Checkpoint
-from tilewise.contract.errors import CheckpointError
+from tilewise.contract.errors import CheckpointError, InputError
 from tilewise.contract.geometry import Size
 from tilewise.contract.plan import ImageEmbeddings, ImagePlan, OptionsT, Slot
 
@@ -50,7 +50,8 @@ class HFProcessor:
         return token_id
 
     def encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
+        """Not through the back end, which truncates and pads as in its last call, even one before it was saved."""
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False))
 
 
 class MultiModalProcessor(ABC, Generic[OptionsT, PlanT]):
@@ -80,9 +81,14 @@ class MultiModalProcessor(ABC, Generic[OptionsT, PlanT]):
         A family whose reference resizes without rounding gives float32 on the same scale.
         """
 
-    @abstractmethod
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[OptionsT]) -> ImagePlan:
-        """A plan with no tiles and `item.rows` rows. The core has checked the width and the values."""
+        """A plan with no tiles and `item.rows` rows. The core has checked the width and the values.
+
+        By default it is the plan of the image, whose size must be given. Override it where the rows tell enough.
+        """
+        if item.size is None:
+            raise InputError(f"the grid of these {item.rows} rows is unknown; give the image's size in image_sizes")
+        return replace(self.plan(item.size, slot), tiles=())
 
     @abstractmethod
     def dummy_sizes(self, options: OptionsT) -> list[Size]:

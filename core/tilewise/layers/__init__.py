@@ -4,8 +4,9 @@ from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, Linear, RMSNorm
 from tilewise.layers.chat import turn_template
 from tilewise.layers.cropping import center_crop
 from tilewise.layers.padding import pad_to_square
-from tilewise.layers.pixels import as_tile, cut_tiles, merge_patches, shape_only
-from tilewise.layers.renames import ORIGINAL_LLAMA, decoder_renames, prefix_of
+from tilewise.layers.pixels import as_tile, cut_tiles, merge_each_tile, merge_patches, shape_only
+from tilewise.layers.positions import position_frequencies, stretch_table
+from tilewise.layers.renames import ORIGINAL_LLAMA, TIMM_VIT, decoder_renames, prefix_of, transformers_renames
 from tilewise.layers.sentencepiece_bpe import sentencepiece_tokenizer
 from tilewise.layers.vit import ViT, ViTConfig, bucketed_positions, rotary_angles
 from tilewise_kernels import upload
@@ -13,6 +14,7 @@ from tilewise_kernels import upload
 __all__ = [
     "MLP",
     "ORIGINAL_LLAMA",
+    "TIMM_VIT",
     "FusedLinear",
     "GatedMLP",
     "Linear",
@@ -24,12 +26,16 @@ __all__ = [
     "center_crop",
     "cut_tiles",
     "decoder_renames",
+    "merge_each_tile",
     "merge_patches",
     "pad_to_square",
+    "position_frequencies",
     "prefix_of",
     "rotary_angles",
     "sentencepiece_tokenizer",
     "shape_only",
+    "stretch_table",
+    "transformers_renames",
     "turn_template",
     "upload",
 ]

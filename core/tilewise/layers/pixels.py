@@ -1,5 +1,7 @@
 """Cutting images into tiles, and folding patches into rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,6 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from tilewise.contract.geometry import Grid, Size
+from tilewise.contract.jagged import Jagged
 
 
 def as_tile(image: Image) -> Tensor:  # uint8 [height, width, 3]
@@ -36,3 +39,8 @@ def merge_patches(
     width = values.shape[-1]
     squares = values.reshape(-1, side, grid.columns // side, side, width).transpose(1, 2)
     return squares.reshape(-1, side * side * width)
+
+
+def merge_each_tile(states: Jagged, grids: Sequence[Grid], side: int) -> Jagged:
+    """`merge_patches`, for tiles whose grids differ."""
+    return Jagged.of([merge_patches(tile, grid, side) for tile, grid in zip(states, grids, strict=True)])

@@ -52,7 +52,7 @@ def test_the_plugin_obeys_the_law(subject, law):
         ({"image_fold": 2}, "image_fold is 2"),
         ({"downsample_ratio": 0.3}, "downsample_ratio is 0.3"),
         ({"force_image_size": 434}, "434 pixels a side, but must be a multiple of 28"),
-        ({"select_layer": -4}, "layer -4, but must come from one of 0 to 2"),
+        ({"select_layer": -4}, "select_layer is -4, but the tower has 2 layers, so it must be from -3 to 2"),
     ],
 )
 def test_a_setting_that_is_not_honoured_is_refused_by_name(tmp_path, changes, message):

@@ -105,7 +105,7 @@ def test_chat_takes_the_checkpoints_template_or_else_the_authors(tmp_path, files
     ("settings", "message"),
     [
         ({"vision_feature_select_strategy": "full"}, "vision_feature_select_strategy is 'full'"),
-        ({"vision_feature_layer": [-2, -1]}, r"layer \[-2, -1\]"),
+        ({"vision_feature_layer": [-2, -1]}, r"vision_feature_layer is \[-2, -1\]"),
         ({"vision_config": {"use_mean_pooling": False}}, "use_mean_pooling is False"),
         ({"vision_config": {"use_absolute_position_embeddings": False}}, "use_absolute_position_embeddings is False"),
     ],

@@ -1,14 +1,14 @@
 """One set of settings, from the authors' config or from transformers'."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import AutoConfig, InternVLVisionConfig
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig, require
+from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig, feature_depth, require
 from tilewise.layers import ViTConfig
 
 _DECODERS = {
@@ -60,8 +60,8 @@ def _native(config: Mapping[str, Any]) -> Config:
         image_std=IMAGENET_DEFAULT_STD,
     )
     vars(image_processor).update({name: config.get(name, False) for name in ("use_thumbnail", "pad2square")})
-    merge = _merge(config.get("downsample_ratio", 0.5))
-    tower = _tower(vision, side, merge, config.get("select_layer", -1))
+    depth = feature_depth("select_layer", config.get("select_layer", -1), vision.num_hidden_layers)
+    tower, merge = _tower(vision, side, depth, config.get("downsample_ratio", 0.5))
     transposed = config.get("ps_version", "v1") == "v1"
     return Config(True, tower, _decoder(config["llm_config"]), merge, image_processor, transposed=transposed)
 
@@ -75,28 +75,22 @@ def _hf(checkpoint: Checkpoint) -> Config:
     require("the image processor's width", size.width, size.height)
     # transformers' combined processor turns tiling on, whatever the file says.
     vars(image_processor).update(crop_to_patches=True, use_thumbnail=True, pad2square=False)
-    merge = _merge(config.downsample_ratio)
-    tower = _tower(vision, size.height, merge, config.vision_feature_layer)
+    depth = feature_depth("vision_feature_layer", config.vision_feature_layer, vision.num_hidden_layers)
+    tower, merge = _tower(vision, size.height, depth, config.downsample_ratio)
     decoder = DecoderConfig.from_hf(config.text_config, tied=config.tie_word_embeddings)
     return Config(False, tower, decoder, merge, image_processor, config.projector_hidden_act)
 
 
-def _tower(vision: Any, side: int, merge: int, layer: object) -> ViTConfig:
-    patch_size, states = vision.patch_size[0], range(vision.num_hidden_layers + 1)
+def _tower(vision: Any, side: int, depth: int, downsample_ratio: float) -> tuple[ViTConfig, int]:
+    """For tiles of `side` pixels, whatever size it was trained at. With it comes `Config.merge`."""
     require("vision_config.norm_type", vision.norm_type, "layer_norm", "rms_norm")
-    if not isinstance(layer, int) or not -len(states) <= layer < len(states):
-        raise CheckpointError(f"the features come from layer {layer}, but must come from one of 0 to {states[-1]}")
-    if side % (patch_size * merge):
-        raise CheckpointError(f"a tile is {side} pixels a side, but must be a multiple of {patch_size * merge}")
-    return ViTConfig(
-        width=vision.hidden_size,
-        mlp_width=vision.intermediate_size,
-        layers=states[layer],
-        heads=vision.num_attention_heads,
-        patch_size=patch_size,
-        activation=vision.hidden_act,
-        eps=vision.layer_norm_eps,
-        positions=(side // patch_size) ** 2,
+    require("downsample_ratio", downsample_ratio, 1, 0.5, 0.25, 0.125)
+    vision.image_size, vision.patch_size, merge = side, vision.patch_size[0], round(1 / downsample_ratio)
+    if side % (cell := vision.patch_size * merge):
+        raise CheckpointError(f"a tile is {side} pixels a side, but must be a multiple of {cell}")
+    tower = replace(
+        ViTConfig.from_hf(vision),
+        layers=depth,
         class_token=True,
         norm="rms" if vision.norm_type == "rms_norm" else "layer",
         post_norm=False,
@@ -104,6 +98,7 @@ def _tower(vision: Any, side: int, merge: int, layer: object) -> ViTConfig:
         qk_norm=vision.use_qk_norm,
         layer_scale=True,
     )
+    return tower, merge
 
 
 def _decoder(config: Mapping[str, Any]) -> DecoderConfig:
@@ -122,8 +117,3 @@ def _decoder(config: Mapping[str, Any]) -> DecoderConfig:
             "factor": config["max_position_embeddings"] / short,
         }
     return DecoderConfig.from_hf(AutoConfig.for_model(**settings))
-
-
-def _merge(ratio: float) -> int:
-    require("downsample_ratio", ratio, 1, 0.5, 0.25, 0.125)
-    return round(1 / ratio)

@@ -70,7 +70,7 @@ class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
         grid = Grid(rows, columns)
         count = grid.area + (settings.use_thumbnail and grid.area > 1)
         padded = settings.pad2square and not limits  # the authors pad after they cut, when tiles are square already
-        return InternVLPlan((tile,) * count, self._tokens(count * self.rows_per_tile), self.row_token, grid, padded)
+        return InternVLPlan((tile,) * count, self._tokens(count), self.row_token, grid, padded)
 
     def tiles(self, image: Image, plan: InternVLPlan) -> list[Tensor]:
         resample, tile = self.hf.image_processor.resample, plan.tiles[0]
@@ -80,18 +80,14 @@ class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
         return crops if len(crops) == len(plan.tiles) else [*crops, as_tile(image.resize(tile, resample))]
 
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[InternVLOptions]) -> ImagePlan:
-        if item.rows % self.rows_per_tile:
-            raise InputError(
-                f"the embeddings have {item.rows} rows, but a tile has {self.rows_per_tile}; give whole tiles"
-            )
-        return ImagePlan((), self._tokens(item.rows), self.row_token)
+        return ImagePlan((), self._tokens(item.count_tiles(self.rows_per_tile)), self.row_token)
 
     def dummy_sizes(self, options: InternVLOptions) -> list[Size]:
         _, most = self._tile_limits(options) or (1, 1)
         return [Grid(1, most).size(self.side)]
 
-    def _tokens(self, rows: int) -> tuple[int, ...]:
-        return (self.start_token, *[self.row_token] * rows, self.end_token)
+    def _tokens(self, tiles: int) -> tuple[int, ...]:
+        return (self.start_token, *[self.row_token] * (tiles * self.rows_per_tile), self.end_token)
 
     def _tile_limits(self, options: InternVLOptions) -> tuple[int, int] | None:
         """The fewest and the most tiles in a grid, or None if the image is not cut."""

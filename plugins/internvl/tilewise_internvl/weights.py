@@ -7,24 +7,19 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tilewise.contract import DecoderConfig, WeightMap
-from tilewise.layers import ORIGINAL_LLAMA, decoder_renames, prefix_of
+from tilewise.contract import DecoderConfig, Grid, WeightMap
+from tilewise.layers import ORIGINAL_LLAMA, TIMM_VIT, prefix_of, stretch_table, transformers_renames
 from tilewise_internvl.config import Config
 
 _LORA_SCALE = 2  # the authors' code fixes alpha at twice the rank
 
-_NATIVE = {
+_NATIVE = TIMM_VIT | {
     r"^decoder\.lm_head": "language_model.lm_head",
     r"^decoder": "language_model.model",
     r"^vision\.tower\.layers": "vision_model.encoder.layers",
     r"^vision\.tower": "vision_model",
     r"position_embedding\.weight": "position_embedding",
-    r"^(vision_model.*)self_attn\.(qkv|out)_proj": r"\1attn.\2",
-    r"^(vision_model.*)self_attn": r"\1attn",
-    r"\.attn\.out": ".attn.proj",
-    r"layer_norm(\d)": r"norm\1",
     r"scale(\d)": r"ls\1",
     r"^vision\.norm": "mlp1.0",
     r"^vision\.projector\.fc1": "mlp1.1",
@@ -41,6 +36,7 @@ _HF = {
     "layer_norm1": "layernorm_before",
     "layer_norm2": "layernorm_after",
     r"scale(\d)": r"lambda_\1",
+    r"^vision\.norm": "vision.layer_norm",
 }
 
 
@@ -49,18 +45,9 @@ def weight_map(config: Config, names: Collection[str]) -> WeightMap:
         internlm2 = any(".tok_embeddings." in name for name in names)
         renames = _NATIVE | (_INTERNLM2 if internlm2 else {}) | _lora_renames(names)
     else:
-        renames = _HF | decoder_renames(names) | _hf_modules(names)
+        renames = _HF | transformers_renames(names, prefix_of("embeddings.cls_token", names, "vision_tower."))
     used = "|".join(map(str, range(config.tower.layers)))
     return WeightMap(renames, [rf"encoder\.layers?\.(?!({used})\.)", r"\.mask_token$"], partial(_read, config))
-
-
-def _hf_modules(names: Collection[str]) -> dict[str, str]:
-    projector = prefix_of("linear_1.weight", names, "multi_modal_projector.")
-    return {
-        r"^vision\.tower\.": prefix_of("embeddings.cls_token", names, "vision_tower."),
-        r"^vision\.norm": f"{projector}layer_norm",
-        r"^vision\.projector\.fc": f"{projector}linear_",
-    }
 
 
 def _lora_renames(names: Collection[str]) -> dict[str, str]:
@@ -81,8 +68,9 @@ def _read(config: Config, weights: Mapping[str, Tensor], name: str) -> Tensor:
         return _ungrouped(weight, config.decoder)
     if name.endswith(("class_embedding", "cls_token")):
         return weight.flatten()
-    if ".position_embedding" in name:
-        return _resampled(weight[0], math.isqrt(config.tower.positions))
+    if ".position_embedding" in name:  # [1, 1 + patches, width], for the class token and the size it was trained at
+        side = math.isqrt(config.tower.positions)
+        return torch.cat([weight[0, :1], stretch_table(weight[0, 1:], Grid(side, side), "bicubic")])
     return weight
 
 
@@ -90,9 +78,3 @@ def _ungrouped(weight: Tensor, decoder: DecoderConfig) -> Tensor:
     """InternLM2 keeps each key and value head after its own query heads."""
     groups = weight.unflatten(0, (decoder.kv_heads, -1, decoder.head_dim))
     return torch.cat([part.flatten(0, 2) for part in groups.tensor_split((-2, -1), dim=1)])
-
-
-def _resampled(table: Tensor, side: int) -> Tensor:  # [1 + patches, width], for a tile of `side` patches a side
-    square = table[1:].float().t().unflatten(1, (math.isqrt(len(table) - 1), -1))
-    square = functional.interpolate(square[None], (side, side), mode="bicubic")[0]
-    return torch.cat([table[:1], square.flatten(1).t()])

@@ -73,6 +73,7 @@ def test_a_missing_weight_and_a_layer_too_many_are_named(subject_of, tmp_path):
 REFUSED = {
     "the vision tower is 'dinov2'": LLAVA.but(config={"vision_config": {"model_type": "dinov2"}}),
     "vision_feature_layer is -4": LLAVA.but(config={"vision_feature_layer": -4}),
+    "vision_feature_layer is []": LLAVA.but(config={"vision_feature_layer": []}),
     "vision_feature_select_strategy is 'full'": NEXT.but(config={"vision_feature_select_strategy": "full"}),
     "vision_aspect_ratio is 'pad'": ONEVISION.but(config={"vision_aspect_ratio": "pad"}),
     "image_processor_type is 'CLIPImageProcessor'": NEXT.but(images={"image_processor_type": "CLIPImageProcessor"}),

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
 from transformers.image_utils import ChannelDimension
+from transformers.models.llava_next.modeling_llava_next import unpad_image
 
 from tilewise.contract import Checkpoint, CheckpointError, Grid, ImagePlan, Options, Size, Slot, require
 from tilewise.layers import as_tile, cut_tiles, shape_only
@@ -77,12 +78,9 @@ class NextProcessor(LlavaProcessor[Options, AnyResPlan]):
     def _canvas(self, size: Size) -> Canvas:
         height, width = select_best_resolution((size.height, size.width), self.pinpoints)
         tiles = Size(width, height).grid(self.side)
-        rows, columns = tiles.rows * self.patches.rows, tiles.columns * self.patches.columns
-        if size.width / size.height > columns / rows:
-            rows = _unpadded(rows, size.height * (columns / size.width))
-        else:
-            columns = _unpadded(columns, size.width * (rows / size.height))
-        return Canvas(tiles, Grid(rows, columns), self._pooled(Grid(rows, columns)))
+        padded = Size(width=tiles.columns * self.patches.columns, height=tiles.rows * self.patches.rows)  # in patches
+        unpadded = Grid(*unpad_image(shape_only(padded), (size.height, size.width)).shape[1:])
+        return Canvas(tiles, unpadded, self._pooled(unpadded))
 
     def _pooled(self, patches: Grid) -> Grid:
         return patches
@@ -108,8 +106,3 @@ class OneVisionProcessor(NextProcessor):
     def _pooled(self, patches: Grid) -> Grid:
         ratio = math.sqrt(patches.area / self.pooled_area)
         return Grid(int(patches.rows // ratio), int(patches.columns // ratio)) if ratio > 1.1 else patches
-
-
-def _unpadded(patches: int, covered: float) -> int:
-    """As many patches go from each end, so one more than the image covers may stay."""
-    return patches - (patches - int(round(covered, 7))) // 2 * 2

@@ -20,9 +20,10 @@ from tilewise.contract import (
     Tiles,
     VisionModel,
     WeightMap,
+    feature_depth,
     require,
 )
-from tilewise.layers import MLP, ViT, ViTConfig, decoder_renames, prefix_of
+from tilewise.layers import MLP, ViT, ViTConfig, prefix_of, transformers_renames
 from tilewise_llava.anyres import AnyResPlan, NextProcessor, OneVisionProcessor
 from tilewise_llava.chat import missing_template
 from tilewise_llava.processor import LlavaProcessor, OneTileProcessor
@@ -42,12 +43,10 @@ class Features:
     def of(config: Any) -> "Features":
         vision, chosen = config.vision_config, config.vision_feature_layer
         require("the vision tower", vision.model_type, "clip_vision_model", "siglip_vision_model")
-        layers, clip = vision.num_hidden_layers, vision.model_type == "clip_vision_model"
-        indices = [chosen] if isinstance(chosen, int) else chosen
-        if not indices or not all(-layers - 1 <= index <= layers for index in indices):
-            raise CheckpointError(f"vision_feature_layer is {chosen}, but the tower has {layers} layers")
-        depths = tuple(index % (layers + 1) for index in indices)
+        indices = chosen if chosen and isinstance(chosen, list) else [chosen]
+        depths = tuple(feature_depth("vision_feature_layer", index, vision.num_hidden_layers) for index in indices)
 
+        clip = vision.model_type == "clip_vision_model"
         tower = replace(ViTConfig.from_hf(vision), layers=max(depths), post_norm=False)
         tower = replace(tower, class_token=clip, pre_norm=clip, patch_bias=not clip)
         strategy = config.vision_feature_select_strategy
@@ -108,17 +107,13 @@ class AnyResVision(LlavaVision[AnyResPlan]):
 def weight_map(names: Collection[str], unread_layers: range) -> WeightMap:
     tower = prefix_of("embeddings.patch_embedding.weight", names, "vision_tower.vision_model.")
     unread = ["post_layernorm", "head", *(f"encoder.layers.{layer}" for layer in unread_layers)]
-    return WeightMap(
-        {
-            **decoder_renames(names),
-            r"^vision\.tower\.layers": f"{tower}encoder.layers",
-            r"^vision\.tower\.pre_layernorm": f"{tower}pre_layrnorm",
-            r"^vision\.tower\.": tower,
-            r"^vision\.projector\.fc": prefix_of("linear_1.weight", names, "multi_modal_projector.") + "linear_",
-            r"^vision\.newline": prefix_of("image_newline", names, "") + "image_newline",
-        },
-        unused=[re.escape(f"{tower}{module}.") for module in unread],
-    )
+    renames = {
+        r"^vision\.tower\.layers": f"{tower}encoder.layers",
+        r"^vision\.tower\.pre_layernorm": f"{tower}pre_layrnorm",
+        r"^vision\.newline": prefix_of("image_newline", names, "") + "image_newline",
+    }
+    unused = [re.escape(f"{tower}{module}.") for module in unread]
+    return WeightMap(renames | transformers_renames(names, tower), unused)
 
 
 def model_spec(checkpoint: Checkpoint) -> ModelSpec:

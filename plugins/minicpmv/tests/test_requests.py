@@ -105,7 +105,8 @@ def test_the_embeddings_of_unsliced_images_need_no_sizes(llm):
         (ask({"image_embeds": embeds(3), "image_sizes": [NINE]}), "have 3 slices, but a 1920x1080 image has 9"),
         (ask({"image_embeds": embeds(3), "image_sizes": [THREE]}, max_slice_nums=1), "has 1,.*max_slice_nums=1"),
         (ask({"image_embeds": embeds(2, rows=96), "image_sizes": [THREE]}), r"\[2, 96, 256\] are not \[slices, 64"),
-        (ask([embeds(3)]), "grid of 3 slices is unknown.*image_sizes"),
+        (ask([embeds(3)]), "grid of these 192 rows is unknown.*image_sizes"),
+        (ask([torch.zeros(100, WIDTH)]), "100 rows, but a tile has 64"),
         (ask(picture(THREE), max_slice_nums=0), "max_slice_nums=0"),
         (ask(picture(THREE), max_slice_nums=10**9), "max_slice_nums=1000000000.*36"),
     ],
@@ -115,6 +116,17 @@ def test_a_request_that_contradicts_itself_fails_alone(llm, request_, message):
     assert len(served.outputs[0].token_ids) == 6
     with pytest.raises(InputError, match=message):
         raise failed
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [{"truncation": True, "max_length": 2}, {"split_special_tokens": True}],
+)
+def test_a_programs_own_call_of_the_tokenizer_does_not_change_an_images_tokens(llm, habit):
+    request = ask(picture(THREE))
+    [before] = llm.generate(request, GREEDY)
+    llm.get_tokenizer()("its own text", **habit)
+    assert llm.generate(request, GREEDY)[0].prompt_token_ids == before.prompt_token_ids
 
 
 def test_version_2_5_refuses_to_number_images(subjects):

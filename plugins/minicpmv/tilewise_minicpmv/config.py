@@ -51,22 +51,20 @@ class MiniCPMVConfig:
     version: Version
     decoder: DecoderConfig
     tower: ViTConfig
-    dropped_layer: int | None  # of the tower; a checkpoint may still hold its weights
+    dropped_layers: range  # of the tower; a checkpoint may still hold their weights
     queries: int  # the rows of a tile
 
-    @staticmethod
-    def read(config: dict[str, Any]) -> "MiniCPMVConfig":
-        version = _version(config)
-        require("scale_emb", config.get("scale_emb", 1), 1)
-        tower = ViTConfig.from_hf(version.tower_config(**(config.get("vision_config") or _SO400M)))
-        dropped_layer = None
-        if config.get("drop_vision_last_layer", True):
-            dropped_layer = tower.layers - 1
-            tower = replace(tower, layers=dropped_layer)
-        # The decoder's settings lie at the top level, among the rest.
-        text = {name: value for name, value in config.items() if name not in ("model_type", "vision_config")}
-        decoder = DecoderConfig.from_hf(AutoConfig.for_model(version.decoder_type, **text))
-        return MiniCPMVConfig(version, decoder, tower, dropped_layer, config.get("query_num", 64))
+
+def read_config(config: dict[str, Any]) -> MiniCPMVConfig:
+    version = _version(config)
+    require("scale_emb", config.get("scale_emb", 1), 1)
+    tower = ViTConfig.from_hf(version.tower_config(**(config.get("vision_config") or _SO400M)))
+    depth = tower.layers - 1 if config.get("drop_vision_last_layer", True) else tower.layers
+    # The decoder's settings lie at the top level, among the rest.
+    text = {name: value for name, value in config.items() if name not in ("model_type", "vision_config")}
+    decoder = DecoderConfig.from_hf(AutoConfig.for_model(version.decoder_type, **text))
+    queries = config.get("query_num", 64)
+    return MiniCPMVConfig(version, decoder, replace(tower, layers=depth), range(depth, tower.layers), queries)
 
 
 def _version(config: dict[str, Any]) -> Version:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewise.contract import Checkpoint, Grid, Jagged, ModelSpec, Tiles, VisionModel, WeightMap
 from tilewise.layers import ViT
-from tilewise_minicpmv.config import V2_5, MiniCPMVConfig
+from tilewise_minicpmv.config import V2_5, MiniCPMVConfig, read_config
 from tilewise_minicpmv.processor import MiniCPMVPlan, MiniCPMVProcessor
 from tilewise_minicpmv.resampler import Resampler
 
@@ -64,9 +64,9 @@ def _steps(start: float, step: float, count: int) -> Tensor:  # float32 [count]
 
 
 def model_spec(checkpoint: Checkpoint) -> ModelSpec:
-    config = MiniCPMVConfig.read(checkpoint.config)
+    config = read_config(checkpoint.config)
     processor = MiniCPMVProcessor(checkpoint, config)
-    unused = [] if config.dropped_layer is None else [rf"^vpm\.encoder\.layers\.{config.dropped_layer}\."]
+    unused = [rf"^vpm\.encoder\.layers\.{layer}\." for layer in config.dropped_layers]
     # 2.5's published template always opens the assistant's turn, and the one that fine-tuning saves never does.
     sound_template = "add_generation_prompt" in str(processor.hf.tokenizer.chat_template)
     return ModelSpec(

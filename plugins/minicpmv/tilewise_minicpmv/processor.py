@@ -47,9 +47,8 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
         self.slicer: Slicer = self.hf.image_processor
         self.patch_size = self.slicer.patch_size
         self.row_token = self.hf.token_id(self.slicer.unk)
-        self._image = self._ids(self.slicer.im_start, self.slicer.im_end)
-        self._slice = self._ids(self.slicer.slice_start, self.slicer.slice_end)
-        self._newline = self.hf.encode("\n")
+        for mark in (self.slicer.im_start, self.slicer.im_end, self.slicer.slice_start, self.slicer.slice_end):
+            self.hf.token_id(mark)  # refuses a tokenizer that would spell it out
 
     def hf_processor(self) -> HFProcessor:
         hf = HFProcessor(self._load_slicer(), self.checkpoint.load_tokenizer(self.config.version.tokenizer))
@@ -70,22 +69,19 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
 
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[MiniCPMVOptions]) -> ImagePlan:
         shape, queries = list(item.values.shape), self.config.queries
-        tiles, rest = divmod(item.rows, queries)
-        if rest or (len(shape) > 2 and shape[-2] not in (queries, item.rows)):
+        if len(shape) > 2 and shape[-2] not in (queries, item.rows):
             raise InputError(f"embeddings of shape {shape} are not [slices, {queries}, width]")
-        if item.size is None:
-            if tiles > 1:
-                raise InputError(f"the grid of {tiles} slices is unknown; give the image's size in image_sizes")
+        tiles = item.count_tiles(queries)
+        if item.size is None and tiles == 1:
             return ImagePlan((), self._tokens(NO_SLICES, slot), self.row_token)
-        limit = self._limit(slot.options)
-        grid = self.slicer.grid(item.size, limit)
-        if tiles != 1 + grid.area:
+        plan = super().plan_embeddings(item, slot)
+        if item.size and plan.rows != item.rows:
             raise InputError(
                 f"the embeddings have {tiles} slices, but a {item.size.width}x{item.size.height} image has "
-                f"{1 + grid.area}, counting its overview, with max_slice_nums={limit}; "
+                f"{plan.rows // queries}, counting its overview, with max_slice_nums={self._limit(slot.options)}; "
                 "give the (width, height) and the max_slice_nums that they were made with"
             )
-        return ImagePlan((), self._tokens(grid, slot), self.row_token)
+        return plan
 
     def dummy_sizes(self, options: MiniCPMVOptions) -> list[Size]:
         return [self.slicer.costliest(self._limit(options))]
@@ -94,21 +90,17 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
         return options.max_slice_nums or self.slicer.max_slice_nums
 
     def _tokens(self, grid: Grid, slot: Slot[MiniCPMVOptions]) -> tuple[int, ...]:
-        rows = (self.row_token,) * self.config.queries
-        overview = _between(self._image, rows)
-        numbered = self.slicer.use_image_id if slot.options.use_image_id is None else slot.options.use_image_id
+        marks, rows = self.slicer, self.slicer.unk * self.config.queries
+        overview = marks.im_start + rows + marks.im_end
+        numbered = marks.use_image_id if slot.options.use_image_id is None else slot.options.use_image_id
         if self.config.version is V2_5:
             if numbered:
                 raise InputError("use_image_id=True, but MiniCPM-V 2.5 has no tokens to number images; leave it out")
-            return overview if grid == NO_SLICES else overview + _between(self._slice, self._lines(overview, grid))
-        number = self.hf.encode(f"{self.slicer.im_id_start}{slot.index}{self.slicer.im_id_end}") if numbered else ()
-        return number + overview + self._lines(_between(self._slice, rows), grid)
-
-    def _lines(self, cell: tuple[int, ...], grid: Grid) -> tuple[int, ...]:
-        return ((self._newline + cell * grid.columns) * grid.rows)[len(self._newline) :]
-
-    def _ids(self, start: str, end: str) -> tuple[int, int]:
-        return self.hf.token_id(start), self.hf.token_id(end)
+            slices = "\n".join([overview * grid.columns] * grid.rows)
+            return self.hf.encode(overview + (marks.slice_start + slices + marks.slice_end if slices else ""))
+        number = f"{marks.im_id_start}{slot.index}{marks.im_id_end}" if numbered else ""
+        slices = "\n".join([(marks.slice_start + rows + marks.slice_end) * grid.columns] * grid.rows)
+        return self.hf.encode(number + overview + slices)
 
     def _load_slicer(self) -> Slicer:
         """Fine-tunes are saved without `preprocessor_config.json`, so `config.json` stands in for it."""
@@ -126,7 +118,3 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
             if settings[name] != value:
                 raise CheckpointError(f"the preprocessor's {name} is {settings[name]}, but the model's is {value}")
         return validated(Slicer, settings, "the image settings")
-
-
-def _between(marks: tuple[int, int], tokens: tuple[int, ...]) -> tuple[int, ...]:
-    return (marks[0], *tokens, marks[1])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilewise.contract import Grid, Jagged
-from tilewise.layers import Linear, upload
+from tilewise.layers import Linear, position_frequencies, upload
 
 _HEAD_DIM = 128
 _EPS = 1e-6
@@ -37,8 +37,7 @@ class Resampler(nn.Module):
 
 def _with_positions(tile: Tensor, grid: Grid) -> Tensor:  # [patches, width]
     """Adds sines and cosines of a patch's column to the first half of its channels, and of its row to the second."""
-    quarter = tile.shape[1] // 4
-    angles = torch.arange(max(grid))[:, None] * (1 / 10000 ** (torch.arange(quarter) / quarter))
+    angles = torch.arange(max(grid))[:, None] * position_frequencies(10_000, tile.shape[1] // 4)
     waves = upload(torch.cat([angles.sin(), angles.cos()], dim=1).to(tile.dtype), tile.device)
     first, second = tile.unflatten(0, grid).chunk(2, dim=2)
     return torch.cat([first + waves[: grid.columns], second + waves[: grid.rows, None]], dim=2).flatten(0, 1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from transformers import MistralConfig
 
 from tilewise.contract import Checkpoint, CheckpointError, DecoderConfig, require, validated
@@ -57,7 +57,7 @@ def _from_transformers(config: Any) -> PixtralConfig:
         merge=config.spatial_merge_size if merges else None,
         projector_activation=config.projector_hidden_act,
         projector_bias=config.multimodal_projector_bias,
-        token_ids={"image_token": config.image_token_id},
+        token_ids={"image_token_id": config.image_token_id},
     )
 
 
@@ -91,24 +91,24 @@ class _VisionParams(_Settings):
 
 
 class _Params(_Settings):
-    """The defaults are mistral-inference's."""
+    """Under transformers' names, with Mistral's as aliases. The defaults are mistral-inference's."""
 
-    model_type: Literal["transformer"] = "transformer"
-    dim: PositiveInt
-    hidden_dim: PositiveInt
-    n_layers: PositiveInt
-    n_heads: PositiveInt
-    n_kv_heads: PositiveInt
+    model_type: Literal["transformer"] = Field("transformer", exclude=True)
+    hidden_size: PositiveInt = Field(alias="dim")
+    intermediate_size: PositiveInt = Field(alias="hidden_dim")
+    num_hidden_layers: PositiveInt = Field(alias="n_layers")
+    num_attention_heads: PositiveInt = Field(alias="n_heads")
+    num_key_value_heads: PositiveInt = Field(alias="n_kv_heads")
     head_dim: PositiveInt
     vocab_size: PositiveInt
-    norm_eps: float
+    rms_norm_eps: float = Field(alias="norm_eps")
     rope_theta: float = 1e6
     max_position_embeddings: PositiveInt = 128_000
-    max_seq_len: PositiveInt | None = None
-    max_batch_size: int = 0  # sizes mistral-inference's cache, and is no part of the model
+    max_seq_len: PositiveInt | None = Field(None, exclude=True)
+    max_batch_size: int = Field(0, exclude=True)  # sizes mistral-inference's cache, and is no part of the model
     sliding_window: PositiveInt | None = None
-    tied_embeddings: bool = False
-    vision_encoder: _VisionParams
+    tie_word_embeddings: bool = Field(False, alias="tied_embeddings")
+    vision_encoder: _VisionParams = Field(exclude=True)
 
 
 def _from_params(settings: Mapping[str, Any]) -> PixtralConfig:
@@ -116,22 +116,10 @@ def _from_params(settings: Mapping[str, Any]) -> PixtralConfig:
     vision = params.vision_encoder
     if vision.spatial_merge_size > 1 and not vision.mm_projector_id:
         raise CheckpointError("params.json has a spatial_merge_size, which needs mm_projector_id='patch_merge'")
-    text = MistralConfig(
-        hidden_size=params.dim,
-        intermediate_size=params.hidden_dim,
-        num_hidden_layers=params.n_layers,
-        num_attention_heads=params.n_heads,
-        num_key_value_heads=params.n_kv_heads,
-        head_dim=params.head_dim,
-        vocab_size=params.vocab_size,
-        rms_norm_eps=params.norm_eps,
-        rope_parameters={"rope_type": "default", "rope_theta": params.rope_theta},
-        max_position_embeddings=params.max_seq_len or params.max_position_embeddings,
-        sliding_window=params.sliding_window,
-    )
+    params.max_position_embeddings = params.max_seq_len or params.max_position_embeddings
     return PixtralConfig(
         layout="mistral",
-        decoder=DecoderConfig.from_hf(text, tied=params.tied_embeddings),
+        decoder=DecoderConfig.from_hf(MistralConfig(**params.model_dump())),
         tower=_tower(vision, "silu"),
         rope_theta=vision.rope_theta,
         longest_edge=vision.max_image_size or vision.image_size,
@@ -139,11 +127,7 @@ def _from_params(settings: Mapping[str, Any]) -> PixtralConfig:
         merge=vision.spatial_merge_size if vision.mm_projector_id else None,
         projector_activation="gelu",
         projector_bias=vision.adapter_bias,
-        token_ids={
-            "image_token": vision.image_token_id,
-            "image_break_token": vision.image_break_token_id,
-            "image_end_token": vision.image_end_token_id,
-        },
+        token_ids=vision.model_dump(include={"image_token_id", "image_break_token_id", "image_end_token_id"}),
     )
 
 

@@ -2,11 +2,10 @@
 
 from functools import partial
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from tilewise.contract import Checkpoint, Grid, ImagePlan, Jagged, ModelSpec, Tiles, VisionModel
-from tilewise.layers import MLP, Linear, RMSNorm, ViT, merge_patches, rotary_angles
+from tilewise.contract import Checkpoint, ImagePlan, Jagged, ModelSpec, Tiles, VisionModel
+from tilewise.layers import MLP, Linear, RMSNorm, ViT, merge_each_tile, position_frequencies, rotary_angles
 from tilewise_pixtral.config import PixtralConfig, read_config
 from tilewise_pixtral.processor import choose_processor
 from tilewise_pixtral.weights import weight_map
@@ -24,20 +23,15 @@ class PixtralVision(VisionModel[ImagePlan]):
         self.projector = MLP(width, text_width, text_width, config.projector_activation, bias=config.projector_bias)
 
     def encode(self, tiles: Tiles) -> Jagged:
-        head_dim = self.config.tower.head_dim
-        frequencies = 1.0 / self.config.rope_theta ** (torch.arange(0, head_dim, 2) / head_dim)
+        frequencies = position_frequencies(self.config.rope_theta, self.config.tower.head_dim // 2)
         angles = rotary_angles(tiles.grids, by_row=frequencies[::2], by_column=frequencies[1::2])
         states = self.tower(tiles, angles=angles)
         states = states.with_values(self.norm(states.values))
         if side := self.config.merge:
-            states = Jagged.of([_squares(tile, grid, side) for tile, grid in zip(states, tiles.grids, strict=True)])
-            states = states.with_values(self.merger(states.values))
+            squares = merge_each_tile(states, tiles.grids, side)
+            by_channel = squares.values.unflatten(1, (side**2, -1)).transpose(1, 2)  # as a convolution reads them
+            states = squares.with_values(self.merger(by_channel.flatten(1)))
         return states.with_values(self.projector(states.values))
-
-
-def _squares(patches: Tensor, grid: Grid, side: int) -> Tensor:  # [patches / side**2, width * side**2]
-    """The merger reads a square channel by channel, like a convolution."""
-    return merge_patches(patches, grid, side).unflatten(1, (side**2, -1)).transpose(1, 2).flatten(1)
 
 
 def model_spec(checkpoint: Checkpoint) -> ModelSpec:

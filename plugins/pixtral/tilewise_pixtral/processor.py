@@ -1,6 +1,5 @@
 """An image is shrunk to fit a longest edge and stretched to whole rows. It is one tile, spelled out line by line."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,9 +16,7 @@ from tilewise.contract import (
     CheckpointError,
     Grid,
     HFProcessor,
-    ImageEmbeddings,
     ImagePlan,
-    InputError,
     LongestEdge,
     MultiModalProcessor,
     Options,
@@ -49,8 +46,8 @@ class PixtralProcessor(MultiModalProcessor[PixtralOptions, ImagePlan]):
         super().__init__(checkpoint)
         names = _TOKENS | checkpoint.json("processor_config.json")
         ids = {key: self.hf.token_id(names[key]) for key in _TOKENS}
-        for key, stated in config.token_ids.items():
-            if stated not in (None, ids[key]):
+        for key in _TOKENS:
+            if (stated := config.token_ids.get(f"{key}_id")) not in (None, ids[key]):
                 raise CheckpointError(
                     f"{key}_id is {stated} in the config, but {names[key]} is {ids[key]} in the tokenizer; "
                     "pass the model's own as `tokenizer`"
@@ -85,11 +82,6 @@ class PixtralProcessor(MultiModalProcessor[PixtralOptions, ImagePlan]):
 
     def tiles(self, image: Image, plan: ImagePlan) -> list[Tensor]:
         return [as_tile(image.resize(plan.tiles[0], self.hf.image_processor.resample))]
-
-    def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[PixtralOptions]) -> ImagePlan:
-        if item.size is None:
-            raise InputError(f"the grid of these {item.rows} rows is unknown; give the image's size in image_sizes")
-        return replace(self.plan(item.size, slot), tiles=())
 
     def dummy_sizes(self, options: PixtralOptions) -> list[Size]:
         edge = self._longest_edge(options)

@@ -6,9 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenizers.processors import TemplateProcessing
-from transformers import TokenizersBackend
-from transformers.integrations.mistral.tokenizer import MistralConverter
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 from tilewise.contract import Checkpoint, CheckpointError, require
 
@@ -43,13 +41,6 @@ def from_tekken(tekken: dict[str, Any]) -> Any:
     with TemporaryDirectory() as folder:
         complete = Path(folder, "tekken.json")
         complete.write_text(json.dumps({**tekken, "special_tokens": tekken.get("special_tokens") or unlisted}))
-        backend = MistralConverter(str(complete)).converted()
-    backend.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))])
-    return TokenizersBackend(
-        tokenizer_object=backend,
-        bos_token="<s>",
-        eos_token="</s>",
-        unk_token="<unk>",
-        pad_token="<pad>",
-        chat_template=mistral_template(system_turns=_SYSTEM_TURNS[version]),
-    )
+        tokenizer: Any = convert_tekken_tokenizer(str(complete), mistral_template(system_turns=_SYSTEM_TURNS[version]))
+    tokenizer.add_bos_token = True
+    return tokenizer

@@ -6,10 +6,10 @@ from functools import partial
 from torch import Tensor
 
 from tilewise.contract import WeightMap
-from tilewise.layers import ORIGINAL_LLAMA, decoder_renames, prefix_of
+from tilewise.layers import ORIGINAL_LLAMA, prefix_of, transformers_renames
 from tilewise_pixtral.config import PixtralConfig
 
-_TOWER = {
+_BOTH = {
     r"^vision\.tower\.embeddings\.patch_embedding": "vision.tower.patch_conv",
     r"^vision\.tower\.pre_layernorm": "vision.tower.ln_pre",
     r"^vision\.tower\.layers": "vision.tower.transformer.layers",
@@ -18,13 +18,14 @@ _TOWER = {
     r"layer_norm1": "attention_norm",
     r"layer_norm2": "ffn_norm",
     r"out_proj": "o_proj",
+    r"^vision\.merger": "vision.patch_merger.merging_layer",
 }
 _MISTRAL = {
     **ORIGINAL_LLAMA,
-    **_TOWER,
+    **_BOTH,
     r"^vision\.tower": "vision_encoder",
     r"^vision\.norm": "pre_mm_projector_norm",
-    r"^vision\.merger": "patch_merger.merging_layer",
+    r"^vision\.patch_merger": "patch_merger",
     r"^vision\.projector\.fc1": "vision_language_adapter.w_in",
     r"^vision\.projector\.fc2": "vision_language_adapter.w_out",
     r"^decoder\.": "",
@@ -36,14 +37,8 @@ _MISTRAL = {
 def weight_map(config: PixtralConfig, names: Collection[str]) -> WeightMap:
     if "tok_embeddings.weight" in names:
         return WeightMap(_MISTRAL, read=partial(_read_mistral, config))
-    projector = prefix_of("linear_1.weight", names, "multi_modal_projector.")
-    modules = {
-        r"^vision\.tower\.": prefix_of("ln_pre.weight", names, "vision_tower."),
-        r"^vision\.norm": f"{projector}norm",
-        r"^vision\.merger": f"{projector}patch_merger.merging_layer",
-        r"^vision\.projector\.fc": f"{projector}linear_",
-    }
-    return WeightMap(_TOWER | modules | decoder_renames(names))
+    tower = prefix_of("ln_pre.weight", names, "vision_tower.")
+    return WeightMap(_BOTH | transformers_renames(names, tower))
 
 
 def _read_mistral(config: PixtralConfig, weights: Mapping[str, Tensor], name: str) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tilewise.contract import Checkpoint, Grid, Jagged, ModelSpec, Tiles, VisionModel
-from tilewise.layers import MLP, ViT, merge_patches, rotary_angles, turn_template
+from tilewise.layers import MLP, ViT, merge_each_tile, position_frequencies, rotary_angles, turn_template
 from tilewise_qwenvl.config import QwenVLConfig, read_config
 from tilewise_qwenvl.processor import QwenVLPlan, QwenVLProcessor
 from tilewise_qwenvl.weights import weight_map
@@ -27,7 +27,7 @@ class Merger(nn.Module):
         self.mlp = MLP(square, square, config.decoder.width, "gelu")
 
     def forward(self, states: Jagged, grids: tuple[Grid, ...]) -> Tensor:  # [rows, decoder width]
-        squares = torch.cat([merge_patches(tile, grid, self.side) for tile, grid in zip(states, grids, strict=True)])
+        squares = merge_each_tile(states, grids, self.side).values
         return self.mlp(self.norm(squares.view(-1, self.norm_width)).view_as(squares))
 
 
@@ -40,8 +40,8 @@ class QwenVLVision(VisionModel[QwenVLPlan]):
         self.deepstack = nn.ModuleList(Merger(config, norm_squares=True) for _ in config.deepstack)
 
     def encode(self, tiles: Tiles) -> Jagged:
-        config, half = self.config, self.config.tower.head_dim // 2
-        frequencies = 1.0 / config.rope_theta ** (torch.arange(0, half, 2) / half)
+        config = self.config
+        frequencies = position_frequencies(config.rope_theta, config.tower.head_dim // 4)
         angles = rotary_angles(tiles.grids, by_row=frequencies, by_column=frequencies)
         states = self.tower.states_after([config.tower.layers, *config.deepstack], tiles, angles=angles)
         blocks = [merger(own, tiles.grids) for merger, own in zip([self.merger, *self.deepstack], states, strict=True)]

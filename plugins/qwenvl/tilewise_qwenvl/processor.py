@@ -89,18 +89,17 @@ class QwenVLProcessor(MultiModalProcessor[QwenVLOptions, QwenVLPlan]):
             image = image.resize(size, resample)
         return [as_tile(image.resize(plan.tiles[0], resample))]
 
-    def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[QwenVLOptions]) -> QwenVLPlan:
-        if item.grid is not None:
-            grid = Grid(*(side // self.merge for side in item.grid))
-            if any(side < 1 or side % self.merge for side in item.grid) or grid.area != item.rows:
-                raise InputError(
-                    f"embeddings of {item.rows} rows need a grid of {item.rows * self.merge**2} patches whose sides "
-                    f"are multiples of {self.merge}, but image_grid_thw is {(1, *item.grid)}"
-                )
-        elif item.size is not None:
-            grid = self._scaling(slot.options).grid(item.size)
-        else:
-            raise InputError("the positions of embeddings depend on their grid; give image_grid_thw or image_sizes")
+    def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[QwenVLOptions]) -> ImagePlan:
+        if item.grid is None:
+            if item.size is None:
+                raise InputError("the positions of embeddings depend on their grid; give image_grid_thw or image_sizes")
+            return super().plan_embeddings(item, slot)
+        grid = Grid(*(side // self.merge for side in item.grid))
+        if any(side < 1 or side % self.merge for side in item.grid) or grid.area != item.rows:
+            raise InputError(
+                f"embeddings of {item.rows} rows need a grid of {item.rows * self.merge**2} patches whose sides "
+                f"are multiples of {self.merge}, but image_grid_thw is {(1, *item.grid)}"
+            )
         return QwenVLPlan((), self._tokens(grid), self.row_token, grid)
 
     def dummy_sizes(self, options: QwenVLOptions) -> list[Size]:

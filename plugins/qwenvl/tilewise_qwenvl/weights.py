@@ -5,15 +5,12 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 
 from tilewise.contract import WeightMap
-from tilewise.layers import decoder_renames, prefix_of
+from tilewise.layers import TIMM_VIT, decoder_renames, prefix_of
 from tilewise_qwenvl.config import QwenVLConfig
 
-_TOWER = {
+_TOWER = TIMM_VIT | {
     r"tower\.embeddings\.patch_embedding": "patch_embed.proj",
     r"tower\.embeddings\.position_embedding": "pos_embed",
-    r"tower\.layers\.(\d+)\.self_attn\.qkv_proj": r"blocks.\1.attn.qkv",
-    r"tower\.layers\.(\d+)\.self_attn\.out_proj": r"blocks.\1.attn.proj",
-    r"tower\.layers\.(\d+)\.layer_norm": r"blocks.\1.norm",
     r"tower\.layers": "blocks",
 }
 _BEFORE_3 = {r"merger\.norm": "merger.ln_q", r"merger\.mlp\.fc1": "merger.mlp.0", r"merger\.mlp\.fc2": "merger.mlp.2"}

@@ -77,6 +77,15 @@ def test_every_weight_is_consumed_at_full_size(variant, tmp_path):
     testing.check_weight_names(folder, testing.transformers_weight_names(folder))
 
 
+@pytest.mark.parametrize("habit", [{"truncation": True, "max_length": 8}, {"padding": "max_length", "max_length": 999}])
+def test_a_tokenizer_saved_while_it_truncates_or_pads_gives_the_same_plans(habit, tmp_path):
+    config, tokenizer, files = describe("SmolVLM2-256M")
+    usual = testing.Subject(testing.save_metadata(tmp_path / "usual", config, tokenizer, files))
+    tokenizer("as in fine-tuning", **habit)
+    tuned = testing.Subject(testing.save_metadata(tmp_path / "tuned", config, tokenizer, files))
+    assert tuned.plans(Case((900, 200))) == usual.plans(Case((900, 200)))
+
+
 def test_an_edge_beyond_the_references_limit_is_refused(subject):
     with pytest.raises(InputError, match=r"longest_edge.*4096"):
         subject.parsed({"size": {"longest_edge": 4097}})
