@@ -6,7 +6,8 @@ from tilewise_kernels.cutoff import cutoff
 from tilewise_kernels.dispatch import agree, takes_triton
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.linear import PackedWeight, linear, pack_weight
-from tilewise_kernels.norm import add_rms_norm, rms_norm
+from tilewise_kernels.llvm.tape import NotRecordable, Tape
+from tilewise_kernels.norm import add_rms_norm, layer_norm, rms_norm
 from tilewise_kernels.packed import packed_attention
 from tilewise_kernels.paged import PagedBatch, paged_attention, rotate_and_attend
 from tilewise_kernels.patches import patchify
@@ -17,15 +18,18 @@ from tilewise_kernels.work import decode_plan_size
 __all__ = [
     "ACTIVATIONS",
     "KVCache",
+    "NotRecordable",
     "PackedWeight",
     "PagedBatch",
     "Rotation",
+    "Tape",
     "add_rms_norm",
     "agree",
     "cutoff",
     "decode_plan_size",
     "gated_activation",
     "has_fast_bfloat16",
+    "layer_norm",
     "linear",
     "pack_weight",
     "packed_attention",

@@ -48,6 +48,11 @@ class RMSNorm(nn.Module):
         return kernels.rms_norm(x, self.weight, self.eps)
 
 
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels.layer_norm(input, self.weight, self.bias, self.eps)
+
+
 class MLP(nn.Module):
     def __init__(self, inputs: int, inner: int, outputs: int, activation: str, *, bias: bool = True) -> None:
         super().__init__()
@@ -67,8 +72,8 @@ class GatedMLP(nn.Module):
         self.activation = _known(activation)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        gated = kernels.gated_activation(self.gate_up_proj.forward(x), self.activation)
-        return self.down_proj.forward(gated, residual=residual)
+        gated = kernels.gated_activation(self.gate_up_proj(x), self.activation)
+        return self.down_proj(gated, residual=residual)
 
 
 def _known(activation: str) -> str:

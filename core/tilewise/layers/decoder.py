@@ -45,8 +45,20 @@ class Decoder(nn.Module):
         cache: kernels.KVCache,
         batch: kernels.PagedBatch,
     ) -> Tensor:  # [tokens, width]
+        return self.transform(*self.embed(ids, positions), cache, batch, images)
+
+    def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, kernels.Rotation]:
         x = self.rank.total(self.embed_tokens(ids))
-        rotation = kernels.rotation(positions[:, self.axes] * self.frequencies, x.dtype, self.rope_scale)
+        return x, kernels.rotation(positions[:, self.axes] * self.frequencies, x.dtype, self.rope_scale)
+
+    def transform(
+        self,
+        x: Tensor,
+        rotation: kernels.Rotation,
+        cache: kernels.KVCache,
+        batch: kernels.PagedBatch,
+        images: ImageRows | None = None,
+    ) -> Tensor:
         early: list[Tensor] = []
         if images:
             x[images.places], *early = images.values.split(x.shape[1], dim=1)
@@ -121,12 +133,12 @@ class _Attention(nn.Module):
         batch: kernels.PagedBatch,
     ) -> Tensor:
         heads, kv_heads = self.heads
-        qkv = self.qkv_proj.forward(x).view(x.shape[0], -1, self.head_dim)
+        qkv = self.qkv_proj(x).view(x.shape[0], -1, self.head_dim)
         qk, v = qkv.split_with_sizes((heads + kv_heads, kv_heads), 1)
         if self.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, :heads]), self.k_norm(qk[:, heads:])], dim=1)
         attended = kernels.rotate_and_attend(qk, v, rotation, cache, self.index, batch)
-        return self.o_proj.forward(attended.flatten(1), residual=residual)
+        return self.o_proj(attended.flatten(1), residual=residual)
 
 
 class _Layer(nn.Module):
@@ -144,9 +156,8 @@ class _Layer(nn.Module):
         self, x: Tensor, rotation: kernels.Rotation, cache: kernels.KVCache, batch: kernels.PagedBatch
     ) -> Tensor:
         rank = self.rank
-        # A CPU's decoding is so short that torch's dispatch around `forward` would be a twentieth of it.
-        x = rank.total(self.self_attn.forward(self.input_layernorm.forward(x), rank.once(x), rotation, cache, batch))
-        return rank.total(self.mlp.forward(self.post_attention_layernorm.forward(x), rank.once(x)))
+        x = rank.total(self.self_attn(self.input_layernorm(x), rank.once(x), rotation, cache, batch))
+        return rank.total(self.mlp(self.post_attention_layernorm(x), rank.once(x)))
 
     def deferred(
         self,

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import tilewise_kernels as kernels
 from tilewise.contract.geometry import Grid
 from tilewise.contract.jagged import Jagged, Tiles
-from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, Linear, RMSNorm
+from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, LayerNorm, Linear, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ViTConfig:
         return self.width // self.heads
 
     def make_norm(self) -> nn.Module:
-        return RMSNorm(self.width, self.eps) if self.norm == "rms" else nn.LayerNorm(self.width, self.eps)
+        return RMSNorm(self.width, self.eps) if self.norm == "rms" else LayerNorm(self.width, self.eps)
 
 
 class ViT(nn.Module):

@@ -24,6 +24,7 @@ from tilewise.runner.adapters import Adapters
 from tilewise.runner.device import any_shape_attention, choose_dtype, upload
 from tilewise.runner.graphs import DecodeGraphs, VisionGraphs
 from tilewise.runner.group import Group
+from tilewise.runner.tapes import DecodeTapes
 from tilewise.runner.weights import Model, load_checkpoint
 
 T = TypeVar("T")
@@ -68,6 +69,8 @@ class Shard:
         self._graph_budget = memory.graph_budget(device) if recorder else 0
         self._vision_graphs = recorder and VisionGraphs(recorder, self._graph_budget, self.model.vision)
         self._decode_graphs: DecodeGraphs | None = None
+        self._decodes_by_tape = device.type == "cpu" and group.count == 1 and not args.enforce_eager
+        self._tapes: DecodeTapes | None = None
 
     @property
     def graph_bytes(self) -> int:
@@ -99,6 +102,8 @@ class Shard:
         if recorder:
             sizes = {"heads": self._heads, "axes": config.position_axes, "context": self._context}
             self._decode_graphs = DecodeGraphs(recorder, self._graph_budget, self.model.decoder, self._cache, **sizes)
+        if self._decodes_by_tape:
+            self._tapes = DecodeTapes(self.model.decoder, self._cache, self._heads)
 
     def load_adapter(self, adapter: Adapter, evicted: bytes | None) -> Exception | None:
         def load() -> None:
@@ -127,7 +132,6 @@ class Shard:
     @torch.inference_mode()
     def forward(self, batch: Batch, ids: Tensor | None = None, rows: Tensor | None = None) -> None:
         """Only rank 0 is given the token ids and the image rows."""
-        assert self._cache is not None
         ids = torch.empty(len(batch.positions), dtype=torch.int64, device=self.device) if ids is None else ids
         self.group.broadcast(ids)
         images = None
@@ -136,14 +140,7 @@ class Shard:
             images = ImageRows(upload(batch.places, self.device), self.group.broadcast(rows))
         self._batch = batch
         self._route(slice(None))
-        if self._decode_graphs and len(ids) == len(batch.starts) and not (images or self.adapters.rows):
-            states = self._decode_graphs.run(ids, batch.positions, batch.starts, batch.tables)
-            if states is not None:
-                self._states = states
-                return
-        paged = kernels.PagedBatch.build(self._cache, self._heads, batch.starts, batch.lengths, batch.tables)
-        with any_shape_attention(self.device):
-            self._states = self.model.decoder(ids, upload(batch.positions, self.device), images, self._cache, paged)
+        self._states = self._decode(batch, ids, images)
 
     @torch.inference_mode()
     def logits(self, rows: list[int]) -> Tensor:  # float32 [rows, vocabulary], on rank 0
@@ -158,6 +155,20 @@ class Shard:
             others = [group.receive(self._empty(len(rows), widths[index]), index) for index in range(1, group.count)]
             logits = torch.cat([logits, *others], dim=1)
         return logits.float()
+
+    def _decode(self, batch: Batch, ids: Tensor, images: ImageRows | None) -> Tensor:
+        """By a GPU's graph or a CPU's tape where one serves the step, and otherwise eagerly."""
+        assert self._cache is not None
+        plain = not (images or self.adapters.rows)
+        graphs = self._decode_graphs if plain and len(ids) == len(batch.starts) else None
+        if graphs and (states := graphs.run(ids, batch.positions, batch.starts, batch.tables)) is not None:
+            return states
+        paged = kernels.PagedBatch.build(self._cache, self._heads, batch.starts, batch.lengths, batch.tables)
+        positions = upload(batch.positions, self.device)
+        if plain and self._tapes and (states := self._tapes.run(ids, positions, paged)) is not None:
+            return states
+        with any_shape_attention(self.device):
+            return self.model.decoder(ids, positions, images, self._cache, paged)
 
     def _encode(self, pixels: Sequence[NDArray[np.generic]]) -> Jagged:
         size = self._spec.processor.patch_size

@@ -3,27 +3,25 @@
 import ctypes
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import Concatenate, ParamSpec, TypeAlias
 
 import llvmlite.binding as llvm
 import torch
 
 from tilewise_kernels.dispatch import INTERPRETED
-from tilewise_kernels.llvm.language import Code
+from tilewise_kernels.llvm.language import COUNTERS, Code, Target
 
 P = ParamSpec("P")
+Call: TypeAlias = tuple[int, tuple[int, ...]]  # a kernel's address, and its arguments
 
 DTYPES = (torch.float32, torch.bfloat16)
 
 _compiling = threading.Lock()
-
-
-class Target(NamedTuple):
-    lanes: int  # float32 values in a register
-    registers: int
-    pairs: bool  # one instruction multiplies pairs of bfloat16 and adds them to float32
+_recorded: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
 
 
 @cache
@@ -60,18 +58,32 @@ class Kernel:
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
     def __call__(self, threads: int, *arguments: int) -> None:
-        frame = array("q", (0, 0, *arguments))
-        if threads > 1 and (parallel := _openmp()):
-            parallel(self._address, frame.buffer_info()[0], threads, 0)
+        if (calls := _recorded.get()) is not None:
+            calls.append((self._address, arguments))
+            return
+        frame = array("q", (0,) * COUNTERS + arguments)
+        if threads > 1 and (pool := _openmp()):
+            pool.GOMP_parallel(self._address, frame.buffer_info()[0], threads, 0)
         else:
             self._run(frame.buffer_info()[0])
+
+
+@contextmanager
+def recording() -> Iterator[list[Call]]:
+    """Within it, this thread's calls of kernels are listed instead of made."""
+    calls: list[Call] = []
+    token = _recorded.set(calls)
+    try:
+        yield calls
+    finally:
+        _recorded.reset(token)
 
 
 def kernel(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
     """Turns a function that writes a kernel for some sizes into one that returns it compiled, once for those sizes."""
 
     def build(*sizes: P.args, **named: P.kwargs) -> Kernel:
-        code = Code()
+        code = Code(target())
         write(code, *sizes, **named)
         return Kernel(code)
 
@@ -93,10 +105,16 @@ def _machine_features() -> llvm.FeatureMap:
 
 
 @cache
-def _openmp() -> Callable[[int, int, int, int], None] | None:
-    """The entry to the thread pool that torch was linked with. A pool of our own would fight it for the cores."""
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    try:
-        return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
-    except AttributeError:
+def barrier() -> int:
+    """The address of a function in which a kernel's threads wait for one another; 0 where there is only one."""
+    return ((pool := _openmp()) and ctypes.cast(pool.GOMP_barrier, ctypes.c_void_p).value) or 0
+
+
+@cache
+def _openmp() -> ctypes.CDLL | None:
+    """The thread pool that torch was linked with. A pool of our own would fight it for the cores."""
+    library = ctypes.CDLL(torch._C.__file__)
+    if not hasattr(library, "GOMP_parallel"):
         return None
+    library.GOMP_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    return library

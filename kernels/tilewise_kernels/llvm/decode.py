@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from tilewise_kernels.llvm.compiler import kernel, target
-from tilewise_kernels.llvm.functions import exp2
+from tilewise_kernels.llvm.compiler import kernel
+from tilewise_kernels.llvm.functions import as_units, exp2, multiply_units, per_unit
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 
@@ -17,61 +17,112 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tokens: Tensor,
     """
     _decode(q.dtype, q.shape[1], *keys.shape[1:])(
         threads,
+        tokens.shape[0],
         *(q.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr()),
-        *(tokens.data_ptr(), tokens.shape[0], tables.data_ptr()),
+        *(tokens.data_ptr(), tables.data_ptr()),
     )
 
 
 @kernel
 def _decode(code: Code, dtype: torch.dtype, heads: int, block_size: int, kv_heads: int, head_dim: int) -> None:
     q, keys, values, out = (code.tensor(dtype) for _ in range(4))
-    tokens, count, tables = code.tensor(torch.int64), code.integer(), code.tensor(torch.int64)
+    tokens, count, tables = code.tensor(torch.int64), code.rows, code.tensor(torch.int64)
     # As many heads of a group go together as have room in half the registers, and they read each key once.
-    group, room = heads // kv_heads, target().lanes * target().registers // 2
+    group, room = heads // kv_heads, code.target.lanes * code.target.registers // 2
     together = max(size for size in range(1, group + 1) if group % size == 0 and (size == 1 or size * head_dim <= room))
-    scores = [code.buffer(block_size) for _ in range(together)]
+    queries = [_Head(code, dtype, block_size, head_dim) for _ in range(together)]
 
     # Tokens vary fastest, so that those with a common prefix find its keys in the processor's cache.
     for item in code.shared_range(count * (heads // together)):
         head = item // count * together
         row, context, first_block = ((tokens + (item % count * 3 + at)).load() for at in range(3))
-        queries = [(q + (row * heads + head + at) * head_dim).load(head_dim) for at in range(together)]
-        queries = [query * (head_dim**-0.5 * math.log2(math.e)) for query in queries]
-        peaks = [Variable(code.constant(-3e38)) for _ in queries]
-        totals = [Variable(code.constant(0, lanes=block_size)) for _ in queries]
-        sums = [Variable(code.constant(0, lanes=head_dim)) for _ in queries]
+        places = [(row * heads + head + at) * head_dim for at in range(together)]
+        for own, place in zip(queries, places, strict=True):
+            own.begin(q + place)
 
         def block_at(position: Value) -> Value:
             block = (tables + (first_block + position.at_most(context - 1) // block_size)).load()
             return (block * kv_heads + head // group) * (block_size * head_dim)
 
         for first in code.range(context, block_size):
-            here, following, length = (
-                block_at(first),
-                block_at(first + block_size),
-                (context - first).at_most(block_size),
-            )
-            for own in scores:
-                own.store(code.constant(-math.inf, lanes=block_size))
+            here, following = block_at(first), block_at(first + block_size)
+            length = (context - first).at_most(block_size)
             for at in code.range(length):
-                key = (keys + (here + at * head_dim)).load(head_dim)
+                key = _registers(keys + (here + at * head_dim), head_dim)
                 _prefetch(keys + (following + at * head_dim), head_dim)
-                for query, own in zip(queries, scores, strict=True):
-                    (own + at).store((query * key).sum())
-            for own, peak, total, weighed in zip(scores, peaks, totals, sums, strict=True):
-                top = peak.get().at_least(own.load(block_size).max())
-                decay, weights = exp2(peak.get() - top, torch.float32), exp2(own.load(block_size) - top, torch.float32)
-                own.store(weights)
-                peak.set(top)
-                total.set(total.get() * decay + weights)
-                weighed.set(weighed.get() * decay)
+                for own in queries:
+                    own.score(at, key)
+            for own in queries:
+                own.soften(length)
             for at in code.range(length):
                 value = (values + (here + at * head_dim)).load(head_dim)
                 _prefetch(values + (following + at * head_dim), head_dim)
-                for own, weighed in zip(scores, sums, strict=True):
-                    weighed.set(weighed.get() + value * (own + at).load())
-        for offset, (total, weighed) in enumerate(zip(totals, sums, strict=True)):
-            (out + (row * heads + head + offset) * head_dim).store(weighed.get() / total.get().sum())
+                for own in queries:
+                    own.weigh(at, value)
+        for own, place in zip(queries, places, strict=True):
+            (out + place).store(own.result())
+
+
+class _Head:
+    """Writes the code for one query, a block of keys at a time."""
+
+    def __init__(self, code: Code, dtype: torch.dtype, block_size: int, head_dim: int) -> None:
+        self.code, self.dtype, self.head_dim, self.lanes = code, dtype, head_dim, code.target.lanes
+        self.keys = -(-block_size // self.lanes) * self.lanes
+        self.terms, self.weights = code.buffer(self.keys * self.lanes), code.buffer(self.keys)
+        self.scale = head_dim**-0.5 * math.log2(math.e)
+
+    def begin(self, query: Pointer) -> None:
+        self.query, self.peak = _registers(query, self.head_dim), Variable(self.code.constant(-3e38))
+        self.total, self.sum = (Variable(self.code.constant(0, lanes=n)) for n in (self.lanes, self.head_dim))
+
+    def score(self, at: Value, key: list[Value]) -> None:
+        """Leaves a register of terms. Adding up those of many keys at once takes fewer steps."""
+        terms = self.code.constant(0, lanes=self.lanes)
+        for left, right in zip(self.query, key, strict=True):
+            terms = multiply_units(terms, left, right, self.dtype)
+        (self.terms + at * self.lanes).store(terms)
+
+    def soften(self, length: Value) -> None:
+        code, lanes = self.code, self.lanes
+        for first in range(0, self.keys, lanes):
+            scores = _sums([(self.terms + (first + key) * lanes).load(lanes) for key in range(lanes)])
+            present = code.vector(range(first, first + lanes), "i32") < length.cast("trunc", "i32")
+            (self.weights + first).store(scores.where(present, -math.inf))
+        scores = self.weights.load(self.keys)
+        with code.when((scores > self.peak.get()).any()):
+            peak = scores.max()
+            decay = exp2((self.peak.get() - peak) * self.scale, torch.float32)
+            self.peak.set(peak)
+            for earlier in (self.total, self.sum):
+                earlier.set(earlier.get() * decay)
+        for place in (self.weights + first for first in range(0, self.keys, lanes)):
+            weights = exp2((place.load(lanes) - self.peak.get()) * self.scale, self.dtype)
+            place.store(weights)
+            self.total.set(self.total.get() + weights)
+
+    def weigh(self, at: Value, value: Value) -> None:
+        self.sum.set(self.sum.get() + value * (self.weights + at).load())
+
+    def result(self) -> Value:
+        return self.sum.get() / self.total.get().sum()
+
+
+def _registers(row: Pointer, length: int) -> list[Value]:
+    """Its units, with zeros after the last."""
+    code = row.address.code
+    lanes, units = code.target.lanes, length // per_unit(code, row.dtype)
+    loaded, zeros = as_units(row).load(units), code.constant(0, lanes=units)
+    return [loaded.pick([min(at + lane, units) for lane in range(lanes)], zeros) for at in range(0, units, lanes)]
+
+
+def _sums(registers: list[Value]) -> Value:
+    """The sum of each, in one. There are as many as they have lanes."""
+    lanes = len(registers)
+    while len(registers) > 1:
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        registers = [a.pick(range(0, 2 * lanes, 2), b) + a.pick(range(1, 2 * lanes, 2), b) for a, b in pairs]
+    return registers[0]
 
 
 def _prefetch(row: Pointer, length: int) -> None:

@@ -49,8 +49,9 @@ class Product:
         blocks, threads = -(-rows // (_BUNCH * _BLOCK)), threads_for(rows * inputs * self._outputs // 4)
         _product(activation)(
             threads,
+            rows,
             *(x.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
-            *(rows, blocks, threads // math.gcd(blocks, threads)),
+            *(blocks, threads // math.gcd(blocks, threads)),
             *(self._panels.data_ptr(), self._bias.data_ptr(), inputs + self._padding, self._outputs),
         )
         return out
@@ -59,7 +60,7 @@ class Product:
 @kernel
 def _product(code: Code, activation: str | None) -> None:
     x, out, residual = (code.tensor(torch.bfloat16) for _ in range(3))
-    rows, blocks, parts = (code.integer() for _ in range(3))
+    rows, blocks, parts = code.rows, code.integer(), code.integer()
     weights, bias, inputs, outputs = (
         code.tensor(torch.float32),
         code.tensor(torch.float32),

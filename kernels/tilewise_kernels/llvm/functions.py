@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from tilewise_kernels.llvm.language import Value
+from tilewise_kernels.llvm.language import Code, Pointer, Value
 
 # The activations of the form `x * sigmoid(x * (a + b * x**2))`, as `(a, b)`.
 _TANH = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
@@ -15,16 +15,30 @@ _ROUNDER = 1.5 * 2**23 + 127  # adding this leaves a float's nearest integer in 
 
 
 def exp2(x: Value, dtype: torch.dtype) -> Value:
-    """`2 ** x` for `x` up to 127, well within `dtype`'s precision. It is exactly 0 from -127 down."""
-    x = x.at_least(-127)
+    """`2 ** x`, well within `dtype`'s precision from -126 to 127. It is 0 for minus infinity, and huge beyond 127."""
+    code = x.code
+    if code.target.lanes == 16 < x.lanes and x.lanes % 32 == 0:
+        halves = (exp2(x.pick(range(at, at + x.lanes // 2)), dtype) for at in (0, x.lanes // 2))
+        return next(halves).pick(range(x.lanes), next(halves))
+    if code.target.lanes == x.lanes == 16:  # AVX-512 splits a float and scales by a power of two in one step each
+        masked = (x, code.constant(-1, "i16"), code.constant(4, "i32"))  # all lanes, in the usual rounding mode
+        fraction = code.call(x, "llvm.x86.avx512.mask.reduce.ps.512", x, code.constant(9, "i32"), *masked)
+        return code.call(x, "llvm.x86.avx512.mask.scalef.ps.512", _power(fraction, 0, dtype), x, *masked)
+    x = x.at_least(-127).at_most(127)
     rounded = x + _ROUNDER
-    fraction = x - (rounded - _ROUNDER)
-    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 3 if dtype == torch.bfloat16 else 6, (-0.5, 0.5))
+    return _power(x - (rounded - _ROUNDER), -0.5, dtype) * (rounded.cast("bitcast", "i32") << 23).cast(
+        "bitcast", "float"
+    )
+
+
+def _power(fraction: Value, least: float, dtype: torch.dtype) -> Value:
+    """`2 ** fraction`, from `least` to one more."""
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 3 if dtype == torch.bfloat16 else 6, (least, least + 1))
     *lower, highest = np.asarray(fit.convert(kind=np.polynomial.Polynomial).coef, float).tolist()
-    power = x.code.constant(highest)
+    power = fraction.code.constant(highest)
     for coefficient in reversed(lower):
         power = power * fraction + coefficient
-    return power * (rounded.cast("bitcast", "i32") << 23).cast("bitcast", "float")
+    return power
 
 
 def activated(y: Value, activation: str | None, dtype: torch.dtype) -> Value:
@@ -32,10 +46,38 @@ def activated(y: Value, activation: str | None, dtype: torch.dtype) -> Value:
         return y
     linear, cubic = (-math.log2(math.e) * factor for factor in FUSED[activation])
     exponent = y * (y * y * cubic + linear) if cubic else y * linear
-    return y / (exp2(exponent.at_most(126), dtype) + 1)
+    return y / (exp2(exponent, dtype) + 1)
 
 
 def multiply_pairs(total: Value, left: Value, right: Value) -> Value:
     """Adds to each of 16 float32 lanes the products of the two bfloat16 values in that lane of each operand."""
     pairs = (operand.cast("bitcast", "bfloat") for operand in (left, right))
     return total.code.call(total, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
+
+
+def per_unit(code: Code, dtype: torch.dtype) -> int:
+    """A unit is 32 bits of an operand: a pair of bfloat16 where the processor multiplies pairs, or else one float32."""
+    return 2 if code.target.pairs and dtype == torch.bfloat16 else 1
+
+
+def as_units(row: Pointer) -> Pointer:
+    return row.view(torch.float32) if per_unit(row.address.code, row.dtype) == 2 else row
+
+
+def multiply_units(total: Value, left: Value, right: Value, dtype: torch.dtype) -> Value:
+    return multiply_pairs(total, left, right) if per_unit(total.code, dtype) == 2 else total + left * right
+
+
+def transpose(source: Pointer, target: Pointer, rows: int, columns: int) -> None:
+    """`source` is [rows, columns] and `target` is [columns, rows]. Both sides are whole numbers of registers."""
+    code = source.address.code
+    side = code.target.lanes
+    half = side // 2
+    zipped = [[first + lane // 2 + lane % 2 * side for lane in range(side)] for first in (0, half)]
+    for top in code.range(rows, side):
+        for left in code.range(columns, side):
+            square = [(source + (top * columns + left) + row * columns).load(side) for row in range(side)]
+            for _ in range(half.bit_length()):
+                square = [square[row].pick(lanes, square[row + half]) for row in range(half) for lanes in zipped]
+            for row, values in enumerate(square):
+                (target + (left * rows + top) + row * rows).store(values)

@@ -1,14 +1,16 @@
 """A small vector language. A kernel's Python function runs once, and each operation in it writes a line of LLVM IR."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 Operand: TypeAlias = "Value | float"
+
+COUNTERS = 2  # that a kernel's threads share. They start at 0, and its arguments follow them in its frame.
 
 _STORED = {
     torch.float32: "float",
@@ -19,6 +21,12 @@ _STORED = {
     torch.uint8: "i8",
 }
 _BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "bfloat": 16, "float": 32}
+
+
+class Target(NamedTuple):
+    lanes: int  # float32 values in a register
+    registers: int
+    pairs: bool  # it has instructions for bfloat16, one of which multiplies pairs and adds them to float32
 
 
 def _operator(integer: str, real: str = "", result: str | None = None) -> Callable[["Value", Operand], "Value"]:
@@ -74,7 +82,7 @@ class Value:
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """These lanes, of this vector followed by `other`."""
-        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        mask = self.code.vector(lanes, "i32")
         return self.code.emit(self.element, len(lanes), f"shufflevector {self}, {other or self}, {mask}")
 
     def where(self, condition: "Value", otherwise: Operand) -> "Value":
@@ -91,10 +99,18 @@ class Value:
         return other.where(own > other, own)
 
     def cast(self, operation: str, element: str) -> "Value":
-        """By one of LLVM's conversions: zext, sext, trunc, sitofp, fptosi or bitcast."""
+        """By one of LLVM's conversions: zext, sext, trunc, fptrunc, sitofp, fptosi or bitcast."""
         lanes = self.lanes * _BITS[self.element] // _BITS[element] if operation == "bitcast" else self.lanes
         target = Value(self.code, element, lanes, "")
         return self.code.emit(element, lanes, f"{operation} {self} to {target.type}")
+
+    def rounded(self) -> "Value":
+        """The bits of the nearest bfloat16."""
+        if self.code.target.pairs and self.lanes and self.lanes % 8 == 0:
+            return self.cast("fptrunc", "bfloat").cast("bitcast", "i16")
+        bits = self.cast("bitcast", "i32")
+        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return nearest.where(self.equals(self), 0x7FC0).cast("trunc", "i16")
 
     def apply(self, function: str) -> "Value":
         """One of LLVM's functions of one float, such as sqrt, fabs or roundeven."""
@@ -103,6 +119,9 @@ class Value:
     def sum(self) -> "Value":
         zero = self.code.constant(-0.0, "float")
         return self.code.call(zero, f"llvm.vector.reduce.fadd.v{self.lanes}f32", zero, self, flags="reassoc")
+
+    def any(self) -> "Value":
+        return self.code.call(self.code.constant(0, "i1"), f"llvm.vector.reduce.or.v{self.lanes}i1", self)
 
     def max(self) -> "Value":
         zero = self.code.constant(0, "float")
@@ -130,10 +149,7 @@ class Pointer:
         return (value.cast("zext", "i32") << 16).cast("bitcast", "float") if self.dtype == torch.bfloat16 else value
 
     def store(self, value: Value) -> None:
-        if self.dtype == torch.bfloat16:
-            bits = value.cast("bitcast", "i32")
-            nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-            value = nearest.where(value.equals(value), 0x7FC0).cast("trunc", "i16")
+        value = value.rounded() if self.dtype == torch.bfloat16 else value
         self.address.code.lines.append(f"store {value}, {self.address}, align 1")
 
     def given(self) -> Value:
@@ -162,14 +178,19 @@ class Variable:
 
 
 class Code:
-    """The body of a kernel, which every thread runs. Its arguments are declared in the order that they are passed."""
+    """The body of a kernel, which every thread runs.
 
-    def __init__(self) -> None:
+    Its first argument is `rows`, how much there is to do. The others are declared in the order that they are passed.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.lines: list[str] = []
         self.reserved: list[str] = []
         self.declarations: set[str] = set()
         self._names = self.arguments = 0
-        self._frame = Pointer(Value(self, "ptr", 0, "%frame"), torch.int64)  # two counters, then the arguments
+        self._frame = Pointer(Value(self, "ptr", 0, "%frame"), torch.int64)
+        self.rows = self.integer()
 
     def emit(self, element: str, lanes: int, line: str) -> Value:
         value = Value(self, element, lanes, f"%{self._name()}")
@@ -181,14 +202,23 @@ class Code:
         line = f"call {flags} {like.type} @{function}({', '.join(map(str, arguments))})"
         return self.emit(like.element, like.lanes, line)
 
+    def run(self, address: Value, *arguments: Pointer) -> None:
+        """Calls the function there, which returns nothing."""
+        function = self.emit("ptr", 0, f"inttoptr {address} to ptr")
+        self.lines.append(f"call void {function.name}({', '.join(str(each.address) for each in arguments)})")
+
     def constant(self, number: float, element: str = "float", lanes: int = 0) -> Value:
         # LLVM writes a float as the bits of the double that equals it.
         real = element == "float" and struct.pack(">d", *struct.unpack("f", struct.pack("f", number)))
         return Value(self, element, 0, f"0x{real.hex()}" if real else str(int(number))).repeat(lanes)
 
+    def vector(self, numbers: Iterable[float], element: str = "float") -> Value:
+        lanes = [str(self.constant(number, element)) for number in numbers]
+        return Value(self, element, len(lanes), f"<{', '.join(lanes)}>")
+
     def integer(self) -> Value:
         self.arguments += 1
-        return (self._frame + (1 + self.arguments)).load()
+        return (self._frame + (COUNTERS - 1 + self.arguments)).load()
 
     def tensor(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self.emit("ptr", 0, f"inttoptr {self.integer()} to ptr"), dtype)

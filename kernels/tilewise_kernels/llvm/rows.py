@@ -1,27 +1,33 @@
 """The small operations between a decoder's products. In torch each is several calls, which cost more than the work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from tilewise_kernels.llvm.compiler import kernel, threads_for
 from tilewise_kernels.llvm.functions import activated
-from tilewise_kernels.llvm.language import Code, Value, Variable
+from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _STRIDE = 64  # values in one turn of a loop
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:  # contiguous [..., width]
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:  # contiguous [..., width]
+    """A layer norm with a bias, and an RMS norm without."""
     out, size, width = torch.empty_like(x), x.numel(), x.shape[-1]
-    _rms_norm(x.dtype, width, eps)(threads_for(size), x.data_ptr(), weight.data_ptr(), out.data_ptr(), size // width)
+    _norm(x.dtype, width, eps, bias is not None)(
+        threads_for(size),
+        size // width,
+        *(x.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()),
+    )
     return out
 
 
 def gated_silu(x: Tensor) -> Tensor:  # contiguous [rows, 2 * width] -> [rows, width]
     rows, both = x.shape
     out = x.new_empty((rows, both // 2))
-    _gated_silu(x.dtype, both // 2)(threads_for(rows * both), x.data_ptr(), out.data_ptr(), rows)
+    _gated_silu(x.dtype, both // 2)(threads_for(rows * both), rows, x.data_ptr(), out.data_ptr())
     return out
 
 
@@ -34,8 +40,9 @@ def rotate_and_store(
     q = qk.new_empty((rows, both - kv_heads, head_dim))
     _rotate_and_store(qk.dtype, both - kv_heads, kv_heads, head_dim, block_size)(
         threads_for(rows * both * head_dim),
+        rows,
         *(qk.data_ptr(), v.data_ptr(), turn[0].data_ptr(), turn[1].data_ptr(), keys.data_ptr(), values.data_ptr()),
-        *(q.data_ptr(), slots[0].data_ptr(), slots[1].data_ptr(), qk.stride(0), v.stride(0), rows),
+        *(q.data_ptr(), slots[0].data_ptr(), slots[1].data_ptr(), qk.stride(0), v.stride(0)),
     )
     return q
 
@@ -49,31 +56,37 @@ def _columns(code: Code, width: int) -> Iterator[tuple[Value | int, int]]:
         yield width - rest, rest
 
 
-def _shared_rows(code: Code, rows: Value) -> Iterator[Value]:
+def _shared_rows(code: Code) -> Iterator[Value]:
     """Threads take rows a few at a time, or they would spend longer on the counter than on the rows."""
-    for bunch in code.shared_range((rows + 7) // 8):
-        for offset in code.range((rows - bunch * 8).at_most(8)):
+    for bunch in code.shared_range((code.rows + 7) // 8):
+        for offset in code.range((code.rows - bunch * 8).at_most(8)):
             yield bunch * 8 + offset
 
 
+def _mean(row: Pointer, width: int, of: Callable[[Value], Value]) -> Value:
+    code = row.address.code
+    sums = {length: Variable(code.constant(0, lanes=length)) for length in (_STRIDE, width % _STRIDE) if length}
+    for column, length in _columns(code, width):
+        sums[length].set(sums[length].get() + of((row + column).load(length)))
+    return reduce(Value.__add__, (each.get().sum() for each in sums.values())) / width
+
+
 @kernel
-def _rms_norm(code: Code, dtype: torch.dtype, width: int, eps: float) -> None:
-    x, weight, out = (code.tensor(dtype) for _ in range(3))
-    for row in _shared_rows(code, code.integer()):
-        squares = Variable(code.constant(0))
+def _norm(code: Code, dtype: torch.dtype, width: int, eps: float, centred: bool) -> None:
+    x, weight, bias, out = (code.tensor(dtype) for _ in range(4))
+    for start in (row * width for row in _shared_rows(code)):
+        mean = _mean(x + start, width, lambda values: values) if centred else 0.0
+        variance = _mean(x + start, width, lambda values: (values - mean) * (values - mean))
+        scale = code.constant(1) / (variance + eps).apply("sqrt")
         for column, length in _columns(code, width):
-            values = (x + row * width + column).load(length)
-            squares.set(squares.get() + (values * values).sum())
-        scale = code.constant(1) / (squares.get() / width + eps).apply("sqrt")
-        for column, length in _columns(code, width):
-            normed = (x + row * width + column).load(length) * scale
-            (out + row * width + column).store(normed * (weight + column).load(length))
+            normed = ((x + start + column).load(length) - mean) * scale * (weight + column).load(length)
+            (out + start + column).store(normed + (bias + column).load(length) if centred else normed)
 
 
 @kernel
 def _gated_silu(code: Code, dtype: torch.dtype, width: int) -> None:
     x, out = code.tensor(dtype), code.tensor(dtype)
-    for row in _shared_rows(code, code.integer()):
+    for row in _shared_rows(code):
         for column, length in _columns(code, width):
             gate, up = ((x + (row * 2 + half) * width + column).load(length) for half in range(2))
             (out + row * width + column).store(activated(gate, "silu", torch.float32) * up)
@@ -85,7 +98,7 @@ def _rotate_and_store(code: Code, dtype: torch.dtype, heads: int, kv_heads: int,
     blocks, offsets = code.tensor(torch.int64), code.tensor(torch.int64)
     qk_stride, v_stride = code.integer(), code.integer()
     swapped = [(lane + head_dim // 2) % head_dim for lane in range(head_dim)]
-    for row in _shared_rows(code, code.integer()):
+    for row in _shared_rows(code):
         straight, across = ((table + row * head_dim).load(head_dim) for table in (cos, sin))
 
         def rotated(head: Value) -> Value:

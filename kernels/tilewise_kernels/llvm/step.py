@@ -33,14 +33,14 @@ class Step:
                 runs.append((row, length, context, first))
             else:
                 self.left.append(span)
-        self._tables = torch.from_numpy(blocks)
-        self._tokens = torch.from_numpy(np.array(tokens, np.int64)) if tokens else None
+        self.tables = torch.from_numpy(blocks)
+        self.tokens = torch.from_numpy(np.array(tokens, np.int64)) if tokens else None
         self._threads = threads_for(sum(context for _, context, _ in tokens) * cache.kv_heads * cache.head_dim)
-        self._runs = flash.Plan(runs, heads, cache.kv_heads, causal=True) if runs else None
+        self.runs = flash.Plan(runs, heads, cache.kv_heads, causal=True) if runs else None
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         """Fills the rows of `out` that are not `left`. Both it and `q` are contiguous."""
-        if self._tokens is not None:
-            decode.attend(q, keys, values, out, self._tokens, self._tables, self._threads)
-        if self._runs:
-            flash.attend(q, keys, values, out, self._runs, self._tables)
+        if self.tokens is not None:
+            decode.attend(q, keys, values, out, self.tokens, self.tables, self._threads)
+        if self.runs:
+            flash.attend(q, keys, values, out, self.runs, self.tables)

@@ -34,6 +34,14 @@ class PagedBatch:
     step: work.Step | None = None  # in place of the groups, on the Triton path
     compiled: Step | None = None  # the rows that are in no group, on the CPU path
 
+    @property
+    def by_token(self) -> tuple[Tensor, ...]:
+        """All that the kernels read of the plan, if the CPU path takes each row alone. Otherwise it is empty."""
+        step = self.compiled
+        if step is None or step.tokens is None or step.runs or self.groups:
+            return ()
+        return (*self.slots, step.tokens, step.tables)
+
     @classmethod
     def build(
         cls,

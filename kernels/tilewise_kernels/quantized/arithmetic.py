@@ -53,7 +53,7 @@ class Pairs(Floats):
             return [low >> 16 | high for low, high in zip(levels[::2], levels[1::2], strict=True)]
         code, table = words.code, self.coding.table
         bits = torch.tensor(table * 2 or range(-16, 16), dtype=torch.bfloat16).view(torch.int16).tolist()
-        entries = Value(code, "i16", 32, f"<{', '.join(f'i16 {entry}' for entry in bits)}>")
+        entries = code.vector(bits, "i16")
         offsets = (code.constant(16, "i32") - zeros) * 0x10001
         indices = [words >> shift if table else (words >> shift & 0xF000F) + offsets for shift in SHIFTS[4][::2]]
         look_up = partial(code.call, entries, "llvm.x86.avx512.permvar.hi.512", entries)
@@ -80,7 +80,7 @@ class Quads(Floats):
 
 def _look_up(table: tuple[float, ...], codes: Value) -> Value:
     code = codes.code
-    entries = Value(code, "float", 16, f"<{', '.join(str(code.constant(level)) for level in table)}>")
+    entries = code.vector(table)
     if codes.lanes == 16:
         return code.call(entries, "llvm.x86.avx512.permvar.sf.512", entries, codes)
     found = Value(code, "float", codes.lanes, "poison")

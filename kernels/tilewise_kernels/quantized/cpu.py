@@ -54,7 +54,8 @@ class TiledProduct:
         x, factors = self._round(x, rows) if self._rounds else (x, x)
         self._kernel(min(rows, 2 * self._most_together), activation)(
             threads_for(rows * self._width * self._outputs // 4),
-            *(x.data_ptr(), factors.data_ptr(), out.data_ptr(), added.data_ptr(), residual is not None, rows),
+            rows,
+            *(x.data_ptr(), factors.data_ptr(), out.data_ptr(), added.data_ptr(), residual is not None),
             *map(Tensor.data_ptr, self._tensors),
             *self._sizes,
         )
@@ -73,7 +74,7 @@ class TiledProduct:
         levels = torch.empty_like(x, dtype=torch.int8)
         factors = x.new_empty((rows, self._sizes[0], 2), dtype=torch.float32)
         pointers = (x.data_ptr(), levels.data_ptr(), factors.data_ptr())
-        tiled.round_rows(self._dtype, self._width)(threads_for(rows * self._width), *pointers, rows)
+        tiled.round_rows(self._dtype, self._width)(threads_for(rows * self._width), rows, *pointers)
         return levels, factors
 
 

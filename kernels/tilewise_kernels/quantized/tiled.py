@@ -25,7 +25,7 @@ def product(
 ) -> None:
     rounded = isinstance(arithmetic, Quads)
     x, factors = code.tensor(torch.int8 if rounded else dtype), code.tensor(torch.float32)
-    out, residual, has_residual, rows = code.tensor(dtype), code.tensor(dtype), code.integer(), code.integer()
+    out, residual, has_residual, rows = code.tensor(dtype), code.tensor(dtype), code.integer(), code.rows
     words, zeros, bias = code.tensor(torch.int32), code.tensor(torch.uint8), code.tensor(torch.float32)
     scales = code.tensor(torch.float32 if scale_dtype == torch.float32 else torch.bfloat16)
     spans, span_count, width, groups, outputs = code.tensor(torch.int64), *(code.integer() for _ in range(4))
@@ -109,7 +109,7 @@ def product(
 @kernel
 def round_rows(code: Code, dtype: torch.dtype, width: int) -> None:
     """To int8, with two factors for each span of each row: its scale, and the sum that undoes the codes' zero."""
-    x, out, factors, rows = code.tensor(dtype), code.tensor(torch.int8), code.tensor(torch.float32), code.integer()
+    x, out, factors, rows = code.tensor(dtype), code.tensor(torch.int8), code.tensor(torch.float32), code.rows
     whole, rest = divmod(width, SPAN)
 
     def round_span(row: Value, span: Value, length: int) -> None:

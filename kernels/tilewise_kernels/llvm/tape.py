@@ -1,0 +1,85 @@
+"""A CPU's counterpart of a CUDA graph: the calls of compiled kernels, recorded once and replayed without Python."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tilewise_kernels.llvm.compiler import barrier, kernel, recording
+from tilewise_kernels.llvm.language import COUNTERS, Code
+
+_FRAME = 32  # integers of one call: its counters, its arguments and, last, its kernel's address
+_HARMLESS = {"__get__", "contiguous", "data_ptr", "flatten", "numel", "split_with_sizes", "stride", "view"}
+
+
+class NotRecordable(Exception):
+    """The work needs more than compiled kernels."""
+
+
+class Tape:
+    """Work on rows, in which every kernel takes them all. A replay may have other inputs, with fewer rows."""
+
+    def __init__(self, work: Callable[[], Tensor], inputs: Sequence[Tensor]) -> None:
+        """No kernel runs. Whatever else than `inputs` the work reads must outlive the tape."""
+        with recording() as calls, _Workspace() as self._workspace:
+            self._result = work()
+        self._frames = np.zeros((len(calls), _FRAME), np.int64)
+        for frame, (address, arguments) in zip(self._frames, calls, strict=True):
+            frame[COUNTERS : COUNTERS + len(arguments)], frame[-1] = arguments, address
+        if (self._frames[:, COUNTERS] != len(self._result)).any():
+            raise NotRecordable("a kernel takes other rows than the result has")
+        self._uses = [np.nonzero(self._frames == each.data_ptr()) for each in inputs]
+
+    def replay(self, rows: int, inputs: Sequence[Tensor]) -> Tensor:
+        """`inputs` are laid out as those that were recorded. The result is valid until the next replay."""
+        frames = self._frames
+        frames[:, :COUNTERS], frames[:, COUNTERS] = 0, rows
+        for uses, each in zip(self._uses, inputs, strict=True):
+            frames[uses] = each.data_ptr()
+        _replay()(torch.get_num_threads(), len(frames), frames.ctypes.data, barrier())
+        return self._result[:rows]
+
+
+@kernel
+def _replay(code: Code) -> None:
+    frames, wait = code.tensor(torch.int64), code.integer()
+    for frame in (frames + call * _FRAME for call in code.range(code.rows)):
+        code.run((frame + (_FRAME - 1)).load(), frame)
+        with code.when(wait > 0):
+            code.run(wait)
+
+
+class _Workspace(TorchFunctionMode):
+    """Owns the memory that the work allocates, and refuses all that a replay would leave out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by bytes
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (Tensor.new_empty, torch.empty_like):
+            return self._empty(args[1] if args[1:] else args[0].shape, kwargs.get("dtype", args[0].dtype))
+        if function.__name__ not in _HARMLESS:
+            raise NotRecordable(f"it calls {function.__name__}")
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor) and result.data_ptr() != args[0].data_ptr():
+            raise NotRecordable(f"its {function.__name__} makes a copy")
+        return result
+
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory serves again once its tensor and all views of it are gone, so it stays in the processor's cache."""
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[size]
+        memory = free.pop() if free else torch.empty(size, dtype=torch.uint8)
+        lease = memory.numpy()
+        weakref.finalize(lease, free.append, memory)
+        return torch.from_numpy(lease).view(dtype).view(shape)
