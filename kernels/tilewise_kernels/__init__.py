@@ -11,6 +11,7 @@ from tilewise_kernels.norm import add_rms_norm, layer_norm, rms_norm
 from tilewise_kernels.packed import packed_attention
 from tilewise_kernels.paged import PagedBatch, paged_attention, rotate_and_attend
 from tilewise_kernels.patches import patchify
+from tilewise_kernels.resizing import Pixels, pixels_of, resize
 from tilewise_kernels.rotary import Rotation, rotate, rotation
 from tilewise_kernels.transfer import upload
 from tilewise_kernels.work import decode_plan_size
@@ -21,6 +22,7 @@ __all__ = [
     "NotRecordable",
     "PackedWeight",
     "PagedBatch",
+    "Pixels",
     "Rotation",
     "Tape",
     "add_rms_norm",
@@ -35,6 +37,8 @@ __all__ = [
     "packed_attention",
     "paged_attention",
     "patchify",
+    "pixels_of",
+    "resize",
     "rms_norm",
     "rotate",
     "rotate_and_attend",

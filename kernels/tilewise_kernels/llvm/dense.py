@@ -46,7 +46,9 @@ class Product:
         x = (F.pad(x, (0, self._padding)) if self._padding else x).contiguous()
         added = None if residual is None else residual.contiguous()
         rows = math.prod(leading)
-        blocks, threads = -(-rows // (_BUNCH * _BLOCK)), threads_for(rows * inputs * self._outputs // 4)
+        # Every block reads all the weights, so the rows that would make just two are one.
+        blocks = -(-rows // (_BUNCH * _BLOCK)) if rows > 2 * _BUNCH * _BLOCK else 1
+        threads = threads_for(rows * inputs * self._outputs // 4)
         _product(activation)(
             threads,
             rows,
@@ -70,7 +72,9 @@ def _product(code: Code, activation: str | None) -> None:
     lines, panels, bunches = inputs // _LINE, (outputs + _PANEL - 1) // _PANEL, (rows + _BUNCH - 1) // _BUNCH
     sums, edge = code.buffer(_BUNCH * _PANEL), code.buffer(_PANEL)
 
-    with code.heap(bunches.at_most(_BLOCK) * lines * (_BUNCH * _LANES)) as copy:  # [bunches, lines, rows, pairs]
+    with code.heap(
+        (bunches + blocks - 1) // blocks * lines * (_BUNCH * _LANES)
+    ) as copy:  # [bunches, lines, rows, pairs]
         for item in code.shared_range(blocks * parts):
             first, count = _share(bunches, blocks, item // parts)
             for row in code.range(count * _BUNCH):
@@ -85,6 +89,9 @@ def _product(code: Code, activation: str | None) -> None:
                 for bunch in code.range(count):
                     top, ahead = (first + bunch) * _BUNCH, own + (size + size * bunch // count)
                     height = (rows - top).at_most(_BUNCH)
+                    for row in code.range(height):
+                        for matrix in (out, residual):  # fetching from no address is harmless
+                            (matrix + ((top + row) * outputs + panel * _PANEL)).prefetch(level=2)
                     for fewer, most in ((0, 1), (1, 4), (4, 8), (8, _BUNCH)):
                         with code.when((height > fewer) & (height < most + 1)):
                             left = copy + bunch * lines * (_BUNCH * _LANES)

@@ -1,0 +1,88 @@
+"""Pillow's resize to the last bit, in vector instructions. Faster libraries round differently, which changes answers."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from tilewise_kernels.llvm.resample import BITS, LEAST_SIDE, resample
+
+logger = logging.getLogger(__name__)
+
+Pixels: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
+_Reals: TypeAlias = NDArray[np.float64]
+
+_BAND = 2**18  # pixels
+_PILLOW, _LATEST_KNOWN = int(Image.__version__.partition(".")[0]), 13
+
+
+def _cubic(x: _Reals) -> _Reals:
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
+
+
+# How far each filter reaches, and its weight at a distance within that.
+_FILTERS: dict[int, tuple[int, Callable[[_Reals], _Reals]]] = {
+    Image.Resampling.BILINEAR: (1, lambda x: 1 - x),
+    Image.Resampling.BICUBIC: (2, _cubic),
+    Image.Resampling.LANCZOS: (3, lambda x: np.sinc(x) * np.sinc(x / 3)),
+}
+
+
+def pixels_of(image: Image.Image | Pixels) -> Pixels:
+    """An RGB image is copied a band at a time, because Pillow would make two more copies of the whole."""
+    if not isinstance(image, Image.Image):
+        return image
+    pixels, step = np.empty((image.height, image.width, 3), np.uint8), -(-_BAND // image.width)
+    for top in range(0, image.height, step):
+        pixels[top : top + step] = image.crop((0, top, image.width, min(top + step, image.height)))
+    return pixels
+
+
+def resize(image: Image.Image | Pixels, size: tuple[int, int], method: int) -> Pixels:
+    """`Image.resize` of an RGB image to (width, height). Pixels that have that size already are not copied."""
+    width, height = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
+    if (width, height) == size:
+        return pixels_of(image)
+    if min(width, height, *size) >= LEAST_SIDE and _agrees_with_pillow(method):
+        return _resize(pixels_of(image), size, method)
+    return pixels_of((image if isinstance(image, Image.Image) else Image.fromarray(image)).resize(size, method))
+
+
+def _resize(pixels: Pixels, size: tuple[int, int], method: int) -> Pixels:
+    (height, width, _), lengths = pixels.shape, size[::-1]
+    lost_rows, lost_columns = height - lengths[0], width - lengths[1]
+    # Each pass rounds, so their order shows in the result.
+    rows_first = lost_rows > 0 and (lost_rows > 2 * lost_columns if _PILLOW >= 13 else height > 100 * width)
+    for axis in (0, 1) if rows_first else (1, 0):
+        if pixels.shape[axis] != lengths[axis]:
+            pixels = resample(pixels, axis, _taps(pixels.shape[axis], lengths[axis], method))
+    return pixels
+
+
+def _taps(inputs: int, outputs: int, method: int) -> NDArray[np.int32]:
+    """Each step rounds as Pillow's does."""
+    (support, weight), scale = _FILTERS[method], inputs / outputs
+    stretch = max(scale, 1.0)
+    centres = (np.arange(outputs)[:, None] + 0.5) * scale
+    first, end = (np.trunc(centres + side * support * stretch + 0.5).clip(0, inputs) for side in (-1, 1))
+    places = first + np.arange((end - first).max())
+    distances = abs((places - centres + 0.5) * (1 / stretch))
+    weights = np.where((places < end) & (distances < support), weight(distances), 0)
+    weights /= weights.cumsum(1)[:, -1:]
+    return np.hstack([first, end - first, weights * 2**BITS + np.copysign(0.5, weights)]).astype(np.int32)
+
+
+@cache
+def _agrees_with_pillow(method: int) -> bool:
+    """A later Pillow may order its passes in another way, and a fork may round in another."""
+    if method not in _FILTERS or _PILLOW > _LATEST_KNOWN:
+        return False
+    noise, size = np.random.default_rng(0).integers(0, 256, (101, 67, 3), np.uint8), (150, 43)
+    agrees = np.array_equal(_resize(noise, size, method), Image.fromarray(noise).resize(size, method))
+    if not agrees:
+        logger.warning("this Pillow resizes in a way of its own, so it is used in place of the faster kernel")
+    return agrees
