@@ -1,4 +1,4 @@
-"""Pillow's resize to the last bit, in vector instructions. Faster libraries round differently, which changes answers."""
+"""Pillow's resize to the last bit, in vector instructions. Other libraries round otherwise, which changes answers."""
 
 import logging
 from collections.abc import Callable
