@@ -199,6 +199,17 @@ def test_paged_attention_is_as_accurate_for_scores_far_from_zero(path, dtype):
         assert_attention(step.run(), step.exact(), dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("path", ["decode", "flash"])
+@pytest.mark.parametrize("rise", [-64, -0.25, 0.125, 0.25, 2, 64, 2**40])
+def test_attention_is_right_however_steeply_scores_rise_along_the_context(path, rise, dtype):
+    step = Step([(150, 100)], dtype=dtype)
+    q, k = (x.mul_(4).round_().div_(4) for x in step.qkv[0][:2])  # so that even large scores are exact in float32
+    k[..., 0], q[..., 0] = torch.arange(250)[:, None], torch.tensor([8 * rise, 0, -rise])
+    with patched(PAGED_PATHS[path]):
+        assert_attention(step.run(), step.exact(), dtype)
+
+
 @pytest.mark.parametrize("path", PAGED_PATHS)
 def test_a_sequence_sees_shared_blocks_that_the_same_step_writes(path):
     step = Step([(32, 3), (0, 40)])

@@ -34,6 +34,21 @@ def test_rms_norm_divides_by_the_root_mean_square(leading, width, size, dtype):
     assert_rounded(kernels.rms_norm(x, weight, 1e-5), exact, dtype)
 
 
+@quick
+@given(st.sampled_from([0, 1, 70]), st.sampled_from([1, 7, 576, 1152]), st.sampled_from([0, 1e-3, 1, 1e4]), dtypes)
+def test_layer_norm_centres_each_row_and_divides_by_its_deviation(rows, width, size, dtype):
+    x, (weight, bias) = (noise(rows, width, dtype=dtype) + 1) * size, noise(width, 2, dtype=dtype).T
+    exact = F.layer_norm(x.double(), [width], weight.double(), bias.double(), 1e-5)
+    assert_rounded(kernels.layer_norm(x, weight, bias, 1e-5), exact, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gate_is_right_where_its_exponential_overflows(dtype):
+    gate = torch.tensor([-1e30, -1e4, -100, -88, 0, 88, 100, 1e4, 1e30] * 9, dtype=dtype)[None]
+    got = kernels.gated_activation(torch.cat([gate, torch.ones_like(gate)], 1), "silu")
+    assert_rounded(got, F.silu(gate.double()), dtype)
+
+
 @pytest.mark.parametrize("activation", kernels.ACTIVATIONS)
 @pytest.mark.parametrize("rows", [0, 1, 7])
 def test_the_gate_is_transformers_activation_of_the_first_half(activation, rows):

@@ -1,4 +1,5 @@
 import weakref
+from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -9,8 +10,9 @@ from transformers.activations import ACT2FN
 
 import tilewise_kernels as kernels
 from tilewise_kernels import cpu, onednn
-from tilewise_kernels.llvm import dense
+from tilewise_kernels.llvm import compiler, dense
 
+AVX2_PRODUCT = cache(dense._product.__wrapped__)
 x86_only = pytest.mark.skipif(not cpu.is_x86(), reason="oneDNN is used on x86-64 only")
 
 
@@ -49,7 +51,7 @@ def test_linear_is_the_product_then_the_activation_or_the_residual(
         prepared = kernels.pack_weight(weight, bias) if packed else kernels.PackedWeight(weight, bias)
 
     exact = x.double() @ weight.double().T + (bias if biased else 0)
-    with patch.object(dense, "threads_for", lambda work: threads):
+    with patch.object(compiler, "threads_for", lambda work: threads):
         if then == "residual":
             got, exact = kernels.linear(x, prepared, residual=residual), exact + residual
         else:
@@ -59,6 +61,15 @@ def test_linear_is_the_product_then_the_activation_or_the_residual(
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
     torch.testing.assert_close(got.double(), exact, rtol=tolerance, atol=tolerance)
     torch.testing.assert_close((x, residual), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 5, 13, 200])
+def test_the_product_is_right_in_the_registers_of_avx2(rows, monkeypatch):
+    monkeypatch.setattr(compiler, "target", lambda: compiler.Target(8, 16, False))
+    monkeypatch.setattr(dense, "_product", AVX2_PRODUCT)
+    x, weight, bias = torch.randn(rows + 42, 100, generator=torch.manual_seed(0)).split((rows, 41, 1))
+    exact = ACT2FN["silu"](x.double() @ weight.double().T / 8 + bias[0, :41])
+    torch.testing.assert_close(dense.Product(weight / 8, bias[0, :41])(x, "silu", None), exact.float())
 
 
 def test_an_activation_with_a_residual_is_refused():
@@ -88,6 +99,7 @@ def test_weights_are_packed_and_their_plain_memory_is_let_go(dtype):
 @x86_only
 @pytest.mark.parametrize("broken", [lambda x, *_: torch.zeros(len(x), 40), lambda *_: torch.ops.mkldnn.absent])
 def test_a_private_operation_that_is_wrong_or_absent_is_not_used(broken, monkeypatch, unchecked):
+    monkeypatch.setattr(dense, "pays", lambda weight: False)
     monkeypatch.setattr(onednn, "product", broken)
     x = torch.arange(6.0).view(2, 3)
     assert torch.equal(kernels.linear(x, kernels.pack_weight(torch.eye(3), None)), x)

@@ -13,7 +13,7 @@ from tilewise_kernels.llvm.compiler import threads_for
 from tilewise_kernels.paged.groups import Span
 
 # A tile of `flash` costs as much, however few of its lanes are used, as this many queries do in `decode`.
-_FEW_QUERIES = 18
+_FEW_QUERIES = 36
 
 
 class Step:

@@ -34,6 +34,8 @@ class Tape:
             frame[COUNTERS : COUNTERS + len(arguments)], frame[-1] = arguments, address
         if (self._frames[:, COUNTERS] != len(self._result)).any():
             raise NotRecordable("a kernel takes other rows than the result has")
+        if any(((self._frames > x.data_ptr()) & (self._frames < x.data_ptr() + x.nbytes)).any() for x in inputs):
+            raise NotRecordable("a kernel takes a part of an input")
         self._uses = [np.nonzero(self._frames == each.data_ptr()) for each in inputs]
 
     def replay(self, rows: int, inputs: Sequence[Tensor]) -> Tensor:

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+import tilewise_kernels as kernels
+
+WEIGHT = torch.linspace(-2, 2, 64)
+
+
+def chain(x, links=3):
+    for _ in range(links):
+        x = kernels.rms_norm(x, WEIGHT, 1e-5)
+    return kernels.gated_activation(x, "silu")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_replay_equals_the_work_on_other_inputs_with_fewer_rows(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    recorded = torch.zeros(40, 64)
+    tape = kernels.Tape(lambda: chain(recorded), [recorded])
+    for rows in (40, 1, 17):
+        x = torch.randn(rows, 64, generator=torch.manual_seed(rows))
+        assert torch.equal(tape.replay(rows, [x]), chain(x))
+
+
+def test_a_long_tape_uses_its_memory_again_and_again():
+    x = torch.zeros(4, 64)
+    tape = kernels.Tape(lambda: chain(x, 100), [x])
+    assert sum(map(len, tape._workspace._free.values())) == 2
+
+
+@pytest.mark.parametrize(
+    ("work", "reason"),
+    [
+        (lambda x, _: chain(x) + 1, "it calls add"),
+        (lambda x, _: chain(x).zero_(), "it calls zero_"),
+        (lambda _, turned: chain(turned), "its contiguous makes a copy"),
+        (lambda x, _: chain(x).view(8, 16), "other rows"),
+        (lambda x, _: chain(x.split_with_sizes((1, 3))[1]), "a part of an input"),
+    ],
+)
+def test_work_that_a_replay_would_get_wrong_is_refused(work, reason):
+    x, turned = torch.ones(4, 64), torch.ones(64, 4).T
+    with pytest.raises(kernels.NotRecordable, match=reason):
+        kernels.Tape(lambda: work(x, turned), [x])
+    assert chain(x).isfinite().all()
