@@ -176,3 +176,4 @@ def test_a_stream_that_has_waited_for_tiles_waits_for_few_prompt_tokens(start, m
     run(llm, ["a", prompt((90, 90)), prompt((80, 90))], [greedy(400), greedy(1), greedy(1)])
     after_tiles = [tokens for before, tokens in pairwise(calls) if before == "tiles"]
     assert max(after_tiles[1:]) == 1 + 10
+    assert after_tiles[-1] == 1  # the last tile holds up no later one, so the prompts can wait for the next step

@@ -133,4 +133,4 @@ def test_a_containers_limit_is_found(tmp_path, membership, files):
 def test_the_kv_cache_stays_within_a_containers_limit(start, monkeypatch):
     monkeypatch.setattr(memory, "container_room", lambda root: [500 * 2**20])
     llm = start(max_num_seqs=10**4)
-    assert 0 < llm.stats().total_blocks * llm._engine._runner.shard.block_bytes(16) < 100 * 2**20
+    assert 0 < llm.stats().total_blocks * llm._engine._runner._shard.block_bytes(16) < 100 * 2**20

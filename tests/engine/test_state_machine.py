@@ -62,6 +62,15 @@ class Workers:
             future.set_result(function(*arguments))
 
 
+class WatchedPool(BlockPool):
+    most_used = 0
+
+    def share(self, block):
+        super().share(block)
+        self.most_used = max(self.most_used, self.used)
+        return block
+
+
 def planned(tiles, salt):
     plan = ImagePlan(tuple(Size(tile, 1) for tile in tiles), (ROW,) * len(tiles), ROW)
     return PlannedImage(SimpleNamespace(decode=lambda: tiles), plan, sum(tiles), Scope(salt), salt + bytes(tiles))
@@ -71,7 +80,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(
         block_size=st.integers(1, 4),
         tokens=st.integers(12, 40),
-        idle=st.integers(0, 20),
+        soft_limit=st.integers(0, 20),
         sequences=st.integers(1, 5),
         token_budget=st.integers(1, 12),
         patch_budget=st.integers(1, 8),
@@ -81,11 +90,21 @@ class Machine(RuleBasedStateMachine):
         overlap=st.booleans(),
     )
     def start(
-        self, block_size, tokens, idle, sequences, token_budget, patch_budget, window, cache_bytes, caching, overlap
+        self,
+        block_size,
+        tokens,
+        soft_limit,
+        sequences,
+        token_budget,
+        patch_budget,
+        window,
+        cache_bytes,
+        caching,
+        overlap,
     ):
-        self.size, self.idle, self.sequences, self.overlap = block_size, idle, sequences, overlap
+        self.size, self.soft_limit, self.sequences, self.overlap = block_size, soft_limit, sequences, overlap
         self.token_budget, self.patch_budget, self.window = token_budget, patch_budget, window
-        self.pool = BlockPool(tokens // block_size, block_size, idle)
+        self.pool = WatchedPool(tokens // block_size, block_size, soft_limit)
         self.scheduler = Scheduler(
             self.pool, max_sequences=sequences, max_adapters=1, token_budget=token_budget, prefix_caching=caching
         )
@@ -205,7 +224,7 @@ class Machine(RuleBasedStateMachine):
     def every_limit_holds(self):
         assert len(self.scheduler.running) <= self.sequences
         assert len({sequence.adapter for sequence in self.scheduler.running}) <= 1
-        assert self.pool.idle <= self.idle
+        assert self.pool._touched <= max(self.soft_limit, self.pool.most_used)
         window = [job.image.load for job in self.queue._jobs.values()]
         assert len(window) == 1 or sum(window) <= self.window
 

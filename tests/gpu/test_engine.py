@@ -63,7 +63,7 @@ def test_padded_replays_give_the_cpus_tokens_also_after_the_cache_moves(folder, 
 
 
 def test_padding_rows_write_the_same_to_their_one_slot_whatever_ran_before(folder, replays):
-    graphs, stored = start(folder)._engine._runner.shard._decode_graphs, []
+    graphs, stored = start(folder)._engine._runner._shard._decode_graphs, []
     for first, count in [(10, 4), (10, 3), (20, 4), (20, 3)]:
         ids, tables = torch.arange(first, first + count, device=DEVICE), [[block] for block in range(count)]
         with torch.inference_mode():

@@ -66,7 +66,7 @@ def test_with_no_image_it_gives_the_dummies_and_the_memory_that_an_engine_then_f
     report, steps, fit = inspect("--json"), [], startup._fit
     monkeypatch.setattr(startup, "_fit", lambda *given: steps.append(given[-1]) or fit(*given))
     llm = start(device="cpu")
-    shard = llm._engine._runner.shard
+    shard = llm._engine._runner._shard
     assert [image["patches"] for image in report["images"]] == [llm.intake.planner.most_patches]
     memory = [report["memory"][name] for name in ("weight_bytes", "step_bytes", "context_kv_bytes")]
     assert memory == [shard.weight_bytes, *steps, shard.block_bytes(512)]

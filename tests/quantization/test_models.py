@@ -46,7 +46,7 @@ def prompt_logprobs(llm):
 def test_a_checkpoint_answers_as_its_dequantized_model(start, base, tmp_path, scheme):
     quantized, dense = quantize(base, tmp_path, scheme)
     llm = start(model=quantized)
-    assert len(quantized_layers(llm._engine._runner.shard.model)) == 8
+    assert len(quantized_layers(llm._engine._runner._shard.model)) == 8
     assert_same(run(llm, mixed()), run(start(model=dense), mixed()))
 
 
@@ -69,7 +69,7 @@ def test_int8_takes_every_linear_layer_but_the_patch_embedding(base, load_format
 def test_a_fused_layer_may_be_quantized_in_part_and_an_exempt_one_stays_as_it_is(start, base, tmp_path):
     quantized, dense = quantize(base, tmp_path, "awq", exempt=r"0\.self_attn\.k_proj|1\.self_attn\.[qkv]_proj|gate")
     llm = start(model=quantized, quantization="awq")
-    names = quantized_layers(llm._engine._runner.shard.model)
+    names = quantized_layers(llm._engine._runner._shard.model)
     assert [name for name in names if "qkv" in name] == ["decoder.layers.0.self_attn.qkv_proj"]
     assert_same(run(llm, mixed()), run(start(model=dense), mixed()))
 
@@ -143,7 +143,7 @@ def test_internlm2s_interleaved_rows_are_put_in_order_while_quantized(start, tmp
     base = testing.save_checkpoint(tmp_path / "base", config, tokenizer, fused=["qkv"], edit=as_published)
     quantized, dense = quantize(base, tmp_path, "awq", section="llm_config")
     llm = start(model=quantized)
-    layers = quantized_layers(llm._engine._runner.shard.model)
+    layers = quantized_layers(llm._engine._runner._shard.model)
     assert "decoder.layers.0.self_attn.qkv_proj" in layers
     assert "vision.tower.layers.0.self_attn.qkv_proj" not in layers
     assert_same(run(llm, mixed()), run(start(model=dense), mixed()))
@@ -166,6 +166,6 @@ def test_quantized_pixtral_starts_with_the_profiling_run_and_its_tower_may_be_qu
     base = testing.save_checkpoint(tmp_path / "base", config, tokenizer, {"preprocessor_config.json": processor})
     quantized, dense = quantize(base, tmp_path, scheme)
     llm = start(model=quantized, skip_mm_profiling=False)
-    assert len(quantized_layers(llm._engine._runner.shard.model.vision)) == 6
+    assert len(quantized_layers(llm._engine._runner._shard.model.vision)) == 6
     prompts = [one | {"prompt": one["prompt"].replace("<image>", "[IMG]")} for one in mixed()]
     assert_same(run(llm, prompts), run(start(model=dense), prompts))

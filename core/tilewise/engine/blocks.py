@@ -15,9 +15,9 @@ class Block:
 class BlockPool:
     """A block gets its key as soon as its tokens are known, so requests in flight share it before it is filled."""
 
-    def __init__(self, capacity: int, block_size: int, idle_limit: int) -> None:
-        """`idle_limit` is the most blocks kept for their content when no sequence uses them."""
-        self.capacity, self.block_size, self._idle_limit = capacity, block_size, idle_limit
+    def __init__(self, capacity: int, block_size: int, soft_limit: int) -> None:
+        """Beyond `soft_limit` blocks, it forgets the content of an idle one before it takes one that was never used."""
+        self.capacity, self.block_size, self._soft_limit = capacity, block_size, min(soft_limit, capacity)
         self.used = 0
         self._by_key: dict[bytes, Block] = {}
         self._idle: OrderedDict[Block, None] = OrderedDict()  # least recently used first
@@ -28,10 +28,6 @@ class BlockPool:
     def free(self) -> int:
         return self.capacity - self.used
 
-    @property
-    def idle(self) -> int:
-        return len(self._idle)
-
     def find(self, key: bytes) -> Block | None:
         return self._by_key.get(key)
 
@@ -40,11 +36,12 @@ class BlockPool:
             block.key = key
 
     def allocate(self) -> Block:
-        if not self._empty and self._touched < self.capacity:
+        """One must be `free`."""
+        if not self._empty and self._idle and self._touched >= self._soft_limit:
+            self._discard(self._idle.popitem(last=False)[0])
+        elif not self._empty:
             self._empty.append(self._touched)
             self._touched += 1
-        elif not self._empty:
-            self._evict()
         return self.share(Block(self._empty.pop()))
 
     def share(self, block: Block) -> Block:
@@ -61,13 +58,8 @@ class BlockPool:
         self.used -= 1
         if block.key is None or block.filled < self.block_size:
             self._discard(block)
-            return
-        self._idle[block] = None
-        if len(self._idle) > self._idle_limit:
-            self._evict()
-
-    def _evict(self) -> None:
-        self._discard(self._idle.popitem(last=False)[0])
+        else:
+            self._idle[block] = None
 
     def _discard(self, block: Block) -> None:
         if block.key is not None:

@@ -42,14 +42,14 @@ class Limits:
     sequences: int
     adapters: int
     tokens: int  # in a step
-    tokens_after_tiles: int  # of prompts, in a step whose streams have waited for tiles already
+    tokens_after_tiles: int | None  # of prompts, in a step whose streams have waited for tiles already; None for any
     patches: int  # in a step
     image_window: int  # rows of the images in progress
     image_cache_bytes: int
     image_threads: int
     block_size: int
     blocks: int
-    idle_blocks: int
+    soft_blocks: int  # more than these are taken only for running sequences, never to keep a cached prefix
     prefix_caching: bool
     overlap: bool  # launch each step before fetching the last one's tokens
     draft_tokens: int  # the most to guess ahead; none with `overlap`
@@ -85,7 +85,7 @@ class Engine:
         """Forgets all requests and caches. It is the way back from a step that was interrupted at an unknown point."""
         limits = self.limits
         self._scheduler = Scheduler[Generation](
-            BlockPool(limits.blocks, limits.block_size, limits.idle_blocks),
+            BlockPool(limits.blocks, limits.block_size, limits.soft_blocks),
             max_sequences=limits.sequences,
             max_adapters=limits.adapters,
             token_budget=limits.tokens,
@@ -147,8 +147,8 @@ class Engine:
         self._scheduler.admit()
         self._advance_images()
         self._draft()
-        encoded, limits = self._stats.tiles_encoded > tiles_before, self.limits
-        chunks = self._scheduler.schedule(self._images.ready, limits.tokens_after_tiles if encoded else limits.tokens)
+        encoded = self._stats.tiles_encoded > tiles_before
+        chunks = self._scheduler.schedule(self._images.ready, self._prompt_budget(encoded))
         self._stats.preemptions += self._scheduler.preempted
         idle = not (chunks or self._drawn or self._results or encoded)
 
@@ -160,7 +160,7 @@ class Engine:
         for by_row, logits in launched:
             self._draw_all(by_row, logits)
 
-        if idle and self._images.cutting:
+        if idle and self._images.unfinished:
             self.wake.wait()
             self.wake.clear()
         self._stats.steps += not idle
@@ -178,8 +178,14 @@ class Engine:
                     self._fail(generation.request_id, error)
         for image in self._images.finished:
             if image in self._to_embed:
-                rows = self._images.ready[image.key].to("cpu", copy=True)
+                rows = self._runner.download(self._images.ready[image.key])
                 self._results.append((self._to_embed.pop(image), ImageEmbeddings(rows, image.source.size)))
+
+    def _prompt_budget(self, encoded: bool) -> int:
+        """Beside streams. Those that have waited for the last tiles need not wait for a prompt in the same step."""
+        if not encoded or self.limits.tokens_after_tiles is None:
+            return self.limits.tokens
+        return self.limits.tokens_after_tiles if self._images.unfinished else 0
 
     def _draft(self) -> None:
         """A few streams leave the device waiting on memory, so guessed tokens run almost free. Many do not."""
@@ -222,7 +228,7 @@ class Engine:
     def _collect(self) -> None:
         drawn, self._drawn = self._drawn, []
         for generations, tokens in drawn:
-            for generation, scored in zip(generations, tokens.fetch(), strict=True):
+            for generation, scored in zip(generations, self._runner.fetch(tokens), strict=True):
                 if generation.finished:
                     continue
                 if scored is None:

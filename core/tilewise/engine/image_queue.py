@@ -74,8 +74,8 @@ class ImageQueue:
         self.finished: list[PlannedImage] = []  # the wanted images that have those rows
 
     @property
-    def cutting(self) -> bool:
-        """Whether an image's tiles are still to be looked at. `wake` is called when they are cut."""
+    def unfinished(self) -> bool:
+        """Whether an image's tiles are still to be cut or encoded. `wake` is called when they are cut."""
         return any(job.tiles for job in self._jobs.values())
 
     def advance(self, wanted: Iterable[PlannedImage]) -> dict[PlannedImage, Exception]:

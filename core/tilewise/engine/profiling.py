@@ -49,7 +49,7 @@ def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits
     loads = [list(_images(intake, limits)), list(_texts(intake, limits))]
     needs = [[len(getattr(work, "tokens", ())) // limits.block_size + 2 for work in load] for load in loads]
     # Where a small device cannot hold a whole load, neither will the real cache, so no fuller step can come.
-    affordable = runner.usable_memory(0.75) // runner.shard.block_bytes(limits.block_size)
+    affordable = runner.usable_memory(0.75) // runner.block_bytes
     blocks = max(min(max(map(sum, needs)), affordable), *chain.from_iterable(needs))
     trial = replace(limits, blocks=blocks, image_cache_bytes=0, prefix_caching=False)
     engine = Engine(spec.processor, intake.tokenizer, runner, _AtOnce(), trial, seed=0)

@@ -65,14 +65,14 @@ def step_limits(args: EngineArgs, intake: Intake, device: torch.device) -> Limit
         sequences=args.max_num_seqs,
         adapters=args.max_loras,
         tokens=tokens,
-        tokens_after_tiles=-(-tokens // 5) if on_cpu else tokens,
+        tokens_after_tiles=-(-tokens // 5) if on_cpu else None,
         patches=patches,
         image_window=window + intake.planner.rows_for(patches),
         image_cache_bytes=int(args.mm_processor_cache_gb * GIB),
         image_threads=image_threads,
         block_size=args.block_size,
         blocks=0,
-        idle_blocks=0,
+        soft_blocks=0,
         prefix_caching=args.enable_prefix_caching,
         overlap=overlap,
         draft_tokens=0 if overlap else args.num_speculative_tokens,
@@ -88,19 +88,19 @@ def _adapter_bytes(args: EngineArgs, runner: Runner) -> int:
 
 def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_bytes: int) -> Limits:
     """Gives the KV cache what the rest leaves."""
-    block_bytes, on_cpu = runner.shard.block_bytes(limits.block_size), runner.device.type == "cpu"
+    block_bytes, on_cpu = runner.block_bytes, runner.device.type == "cpu"
     room = runner.usable_memory(args.gpu_memory_utilization) - step_bytes - _adapter_bytes(args, runner)
-    room -= runner.shard.graph_bytes
+    room -= runner.graph_bytes
     image_cache_bytes = min(limits.image_cache_bytes, max(0, room // 4))
     blocks = max(0, args.kv_cache_memory_bytes or room - image_cache_bytes) // block_bytes
     per_context = -(-context // limits.block_size)
-    # On a CPU, a block that was never used takes no memory, so few are kept for their content alone.
-    idle_blocks = max(runner.shard.weight_bytes // 3 // block_bytes, per_context) if on_cpu else blocks
-    blocks = args.num_gpu_blocks_override or min(blocks, limits.sequences * (per_context + 1) + idle_blocks)
+    # On a CPU, a block that was never used takes no memory, so few are taken for the sake of the prefix cache.
+    soft_blocks = max(runner.weight_bytes // 3 // block_bytes, per_context) if on_cpu else blocks
+    blocks = args.num_gpu_blocks_override or min(blocks, limits.sequences * (per_context + 1) + soft_blocks)
 
     where = (
-        f"weights {runner.shard.weight_bytes / GIB:.2f} GiB, a step {step_bytes / GIB:.2f} GiB, graphs "
-        f"{runner.shard.graph_bytes / GIB:.2f} GiB, image caches {image_cache_bytes / GIB:.2f} GiB, KV cache "
+        f"weights {runner.weight_bytes / GIB:.2f} GiB, a step {step_bytes / GIB:.2f} GiB, graphs "
+        f"{runner.graph_bytes / GIB:.2f} GiB, image caches {image_cache_bytes / GIB:.2f} GiB, KV cache "
         f"{blocks * block_bytes / GIB:.2f} GiB ({blocks * limits.block_size} tokens)"
     )
     logger.info("memory on %s: %s", runner.device, where)
@@ -109,4 +109,4 @@ def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_by
             f"the KV cache cannot hold a context of {context} tokens: {where}; lower max_model_len, "
             "max_num_seqs or max_num_batched_tokens, or raise gpu_memory_utilization"
         )
-    return replace(limits, blocks=blocks, idle_blocks=idle_blocks, image_cache_bytes=image_cache_bytes)
+    return replace(limits, blocks=blocks, soft_blocks=soft_blocks, image_cache_bytes=image_cache_bytes)

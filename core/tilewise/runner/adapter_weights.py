@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+import tilewise_kernels as kernels
 from tilewise.contract.errors import InputError
 from tilewise.contract.spec import WeightMap
 from tilewise.intake.lora import Adapter
@@ -89,7 +89,8 @@ class AdapterWeights:
         by_inputs = module.share is not None and module.share.dim == 1
         down = self._place(own_share(module, downs) if by_inputs else downs)
         up = self._place(ups if by_inputs else own_share(module, ups))
-        return lambda x, y: y + F.linear(F.linear(x, down), up)
+        first, second = kernels.pack_weight(down, None), kernels.pack_weight(up, None)
+        return lambda x, y: kernels.linear(kernels.linear(x, first), second, residual=y)
 
     def _factors(self, name: str, shape: Sequence[int]) -> tuple[Tensor, Tensor]:  # [rank, inputs], [outputs, rank]
         """With the scale applied and the rows in our order; of rank 0 where the adapter leaves this weight alone."""

@@ -12,7 +12,7 @@ class Adapters:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.updates: dict[bytes, Mapping[str, Sequence[Update]]] = {}  # adapter key -> module name -> updates
-        self.rows: Mapping[bytes, Tensor | slice] = {}  # of the batch that is about to run
+        self.rows: Mapping[bytes, Tensor | slice] = {}  # of the batch that is about to run; a slice is all of them
 
     def add(self, key: bytes, updates: Mapping[str, Sequence[Update]]) -> None:
         """A module is wrapped only once an adapter touches it, so the others cost nothing."""
@@ -34,5 +34,8 @@ class _Adapted(nn.Module):
             return self.base(x, activation, residual)
         y = self.base(x)
         for update, rows in active:
-            y[rows] = update(x[rows], y[rows])
+            if isinstance(rows, slice):
+                y = update(x, y)
+            else:
+                y[rows] = update(x[rows], y[rows])
         return activate(y, activation) if activation else y if residual is None else y + residual

@@ -18,7 +18,7 @@ from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
 from tilewise.runner.device import choose_device, make_current, upload
 from tilewise.runner.ranks import Ranks
-from tilewise.runner.sampler import Scored, Scores
+from tilewise.runner.sampler import Drawn, Scored, Scores
 from tilewise.runner.shard import Batch, Shard
 from tilewise.runner.step import Piece
 
@@ -30,12 +30,13 @@ class Runner:
         self.device, self.config = choose_device(args.device), spec.decoder
         self._ranks = Ranks(args, context, self.device)
         try:
-            self.shard = Shard(checkpoint, spec, args, context, self.device, self._ranks.group)
+            self._shard = Shard(checkpoint, spec, args, context, self.device, self._ranks.group)
             self._ranks.connect()
         except BaseException:
             self.close()
             raise
-        self.dtype = self.shard.dtype
+        self.dtype, self.block_bytes = self._shard.dtype, self._shard.block_bytes(args.block_size)
+        self.weight_bytes, self.graph_bytes = self._shard.weight_bytes, self._shard.graph_bytes
         self._max_adapters = args.max_loras
         self._adapters: OrderedDict[bytes, None] = OrderedDict()  # loaded, least recently used first
         self._unfit: LRUCache[bytes, str] = LRUCache(256)  # why an adapter cannot load, so that it is read only once
@@ -44,17 +45,18 @@ class Runner:
         self._ranks.close()
 
     def usable_memory(self, utilization: float) -> int:
-        return self._ranks.call(self.shard.usable_memory, utilization)
+        return self._ranks.call(self._shard.usable_memory, utilization)
 
     def allocate(self, blocks: int, block_size: int) -> None:
-        self._ranks.call(self.shard.allocate, blocks, block_size)
+        self._ranks.call(self._shard.allocate, blocks, block_size)
 
     def check_device(self) -> None:
         """Tells a request's failure from the loss of a rank or of the device, after which every operation fails."""
         self._ranks.check()
         try:
             if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
+                # A wait for the whole device is an error while another engine captures a graph on it.
+                torch.cuda.current_stream(self.device).record_event().synchronize()
         except RuntimeError as error:
             raise EngineDeadError(f"the device is lost: {error}") from error
 
@@ -68,7 +70,7 @@ class Runner:
             min(shares, key=lambda share: sum(pixels[at].numel() for at in share)).append(index)
         each = [[pixels[index].numpy() for index in share] for share in shares]
         features: dict[int, Tensor] = {}
-        for share, encoded in zip(shares, self._ranks.call(self.shard.encode, _key(adapter), each=each), strict=True):
+        for share, encoded in zip(shares, self._ranks.call(self._shard.encode, _key(adapter), each=each), strict=True):
             if isinstance(encoded, Exception):
                 raise encoded
             features |= zip(share, encoded or (), strict=True)
@@ -77,7 +79,7 @@ class Runner:
     @torch.inference_mode()
     def arrange(self, features: Sequence[Tensor], plan: ImagePlan, adapter: Adapter | None = None) -> Tensor:
         self._use_here(adapter)
-        rows, planned = self.shard.model.vision.arrange(Jagged.of(features), plan), [plan.rows, self.config.row_width]
+        rows, planned = self._shard.model.vision.arrange(Jagged.of(features), plan), [plan.rows, self.config.row_width]
         if list(rows.shape) != planned:
             raise ValueError(f"the plugin arranged {list(rows.shape)}, but planned {planned}")
         return rows
@@ -86,7 +88,7 @@ class Runner:
     def take_embeddings(self, item: ImageEmbeddings, adapter: Adapter | None = None) -> Tensor:
         self._use_here(adapter)
         values = upload(item.values.flatten(0, -2), self.device, self.dtype)
-        return values if values.shape[1] == self.config.row_width else self.shard.model.vision.project(values)
+        return values if values.shape[1] == self.config.row_width else self._shard.model.vision.project(values)
 
     @torch.inference_mode()
     def forward(self, pieces: Sequence[Piece]) -> tuple[Tensor, dict[int, dict[int, Scored]]]:
@@ -98,8 +100,18 @@ class Runner:
         self._launch(pieces, lengths, offsets)
         scores = {index: self._score(piece, offsets[index]) for index, piece in enumerate(pieces) if piece.targets}
         wanted = [row for piece, end in zip(pieces, offsets[1:], strict=True) for row in range(end - piece.logits, end)]
-        logits = self._ranks.call(self.shard.logits, wanted) if wanted else torch.empty(0, self.config.vocabulary)
+        logits = self._ranks.call(self._shard.logits, wanted) if wanted else torch.empty(0, self.config.vocabulary)
         return logits, scores
+
+    def fetch(self, drawn: Drawn) -> list[Scored | None]:
+        """NCCL returns from a collective that lost a rank without an error, so such a step's tokens are noise."""
+        tokens = drawn.fetch()
+        self._ranks.check()
+        return tokens
+
+    def download(self, rows: Tensor) -> Tensor:
+        """A copy on the host, which the caller may change."""
+        return rows.to("cpu", copy=True)
 
     def _launch(self, pieces: Sequence[Piece], lengths: list[int], offsets: list[int]) -> None:
         shifts = np.repeat(
@@ -125,14 +137,14 @@ class Runner:
             ids[upload(list(pending), self.device)] = torch.cat(list(pending.values()))
         starts, tables = [piece.start for piece in pieces], [piece.table for piece in pieces]
         batch = Batch(starts, lengths, tables, [_key(piece.adapter) for piece in pieces], positions, places)
-        self._ranks.call(self.shard.forward, batch, only=(ids, torch.cat(rows) if rows else None))
+        self._ranks.call(self._shard.forward, batch, only=(ids, torch.cat(rows) if rows else None))
 
     def _score(self, piece: Piece, offset: int) -> dict[int, Scored]:
         rows, tokens = [at - piece.start + offset for at in piece.targets], list(piece.targets.values())
         scored: list[Scored] = []
         for first in range(0, len(rows), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
-            logits = self._ranks.call(self.shard.logits, rows[some])
+            logits = self._ranks.call(self._shard.logits, rows[some])
             scored += Scores.of(logits, upload(tokens[some], self.device), piece.top).fetch()
         return dict(zip(piece.targets, scored, strict=True))
 
@@ -143,7 +155,7 @@ class Runner:
                 raise InputError(self._unfit[adapter.key])
             if adapter.key not in self._adapters:
                 evicted = self._adapters.popitem(last=False)[0] if len(self._adapters) >= self._max_adapters else None
-                if error := self._ranks.call(self.shard.load_adapter, adapter, evicted):
+                if error := self._ranks.call(self._shard.load_adapter, adapter, evicted):
                     if isinstance(error, InputError):
                         self._unfit[adapter.key] = str(error)
                     raise error
@@ -153,7 +165,7 @@ class Runner:
     def _use_here(self, adapter: Adapter | None) -> None:
         make_current(self.device)
         self._load([adapter])
-        self.shard.adapters.rows = {adapter.key: slice(None)} if adapter else {}
+        self._shard.adapters.rows = {adapter.key: slice(None)} if adapter else {}
 
 
 def _key(adapter: Adapter | None) -> bytes | None:

@@ -186,9 +186,9 @@ class Shard:
         """Tells the adapters which of these tokens are theirs."""
         assert self._batch is not None
         keys, lengths = self._batch.adapters, self._batch.lengths
+        masks = {key: np.repeat([own == key for own in keys], lengths)[tokens] for key in dict.fromkeys(keys) if key}
         self.adapters.rows = {
-            key: upload(np.repeat([own == key for own in keys], lengths)[tokens].nonzero()[0], self.device)
-            for key in filter(None, dict.fromkeys(keys))
+            key: slice(None) if mask.all() else upload(mask.nonzero()[0], self.device) for key, mask in masks.items()
         }
 
     def _empty(self, *shape: int) -> Tensor:

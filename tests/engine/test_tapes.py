@@ -1,0 +1,41 @@
+from unittest.mock import patch
+
+import pytest
+
+import tilewise_kernels as kernels
+import tiny
+from tilewise_kernels.llvm import dense
+from tiny import greedy, mixed, prompt, run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its sizes need no padding, as a real model's do not."""
+    return tiny.save(tmp_path_factory.mktemp("even"), hidden_size=96, intermediate_size=64)
+
+
+@pytest.fixture
+def replayed():
+    with patch.object(kernels.Tape, "replay", autospec=True, side_effect=kernels.Tape.replay) as replay:
+        yield lambda: {call.args[1] for call in replay.call_args_list}
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_replayed_steps_give_the_very_log_probabilities_of_eager_ones(start, folder, replayed, options):
+    taped, eager = (start(model=folder, device="cpu", enforce_eager=flag, **options) for flag in (False, True))
+    if "quantization" not in options and not dense.pays(taped._engine._runner._shard.model.decoder.norm.weight):
+        pytest.skip("this processor's products are not compiled ones")
+    prompts = [f"Count to {number}" for number in range(11)]
+    params = [greedy(5 + 3 * number, allowed_token_ids=[40, 41, 42]) for number in range(11)]
+    expected = [output.outputs[0] for output in run(eager, prompts, params)]
+    assert not replayed()
+    assert [output.outputs[0] for output in run(taped, prompts, params)] == expected
+    assert replayed() >= {1, 3, 5, 11}
+
+
+def test_a_tape_serves_no_step_that_has_an_adapter_or_image_rows(start, folder, tmp_path):
+    adapter, merged = tiny.save_adapter(folder, tmp_path)
+    llm = start(model=folder, enable_lora=True, max_num_batched_tokens=3)
+    base, adapted = (run(start(model=model, enforce_eager=True), mixed()[:2]) for model in (folder, merged))
+    for request, expected in ((None, base), (adapter, adapted), (None, base)):
+        tiny.assert_same(run(llm, [prompt((80, 80)), prompt()], lora_request=request), expected)
