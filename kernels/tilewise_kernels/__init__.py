@@ -11,7 +11,7 @@ from tilewise_kernels.norm import add_rms_norm, layer_norm, rms_norm
 from tilewise_kernels.packed import packed_attention
 from tilewise_kernels.paged import PagedBatch, paged_attention, rotate_and_attend
 from tilewise_kernels.patches import patchify
-from tilewise_kernels.resizing import Pixels, pixels_of, resize
+from tilewise_kernels.resizing import Pixels, resize
 from tilewise_kernels.rotary import Rotation, rotate, rotation
 from tilewise_kernels.transfer import upload
 from tilewise_kernels.work import decode_plan_size
@@ -37,7 +37,6 @@ __all__ = [
     "packed_attention",
     "paged_attention",
     "patchify",
-    "pixels_of",
     "resize",
     "rms_norm",
     "rotate",

@@ -6,6 +6,7 @@ from functools import cache
 from typing import TypeAlias
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -17,7 +18,7 @@ Pixels: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
 _Reals: TypeAlias = NDArray[np.float64]
 
 _BAND = 2**18  # pixels
-_PILLOW, _LATEST_KNOWN = int(Image.__version__.partition(".")[0]), 13
+_PILLOW, _LATEST_KNOWN = int(PIL.__version__.partition(".")[0]), 13
 
 
 def _cubic(x: _Reals) -> _Reals:
@@ -32,13 +33,13 @@ _FILTERS: dict[int, tuple[int, Callable[[_Reals], _Reals]]] = {
 }
 
 
-def pixels_of(image: Image.Image | Pixels) -> Pixels:
+def _pixels_of(image: Image.Image | Pixels) -> Pixels:
     """An RGB image is copied a band at a time, because Pillow would make two more copies of the whole."""
     if not isinstance(image, Image.Image):
         return image
     pixels, step = np.empty((image.height, image.width, 3), np.uint8), -(-_BAND // image.width)
     for top in range(0, image.height, step):
-        pixels[top : top + step] = image.crop((0, top, image.width, min(top + step, image.height)))
+        pixels[top : top + step] = np.asarray(image.crop((0, top, image.width, min(top + step, image.height))))
     return pixels
 
 
@@ -46,10 +47,10 @@ def resize(image: Image.Image | Pixels, size: tuple[int, int], method: int) -> P
     """`Image.resize` of an RGB image to (width, height). Pixels that have that size already are not copied."""
     width, height = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
     if (width, height) == size:
-        return pixels_of(image)
+        return _pixels_of(image)
     if min(width, height, *size) >= LEAST_SIDE and _agrees_with_pillow(method):
-        return _resize(pixels_of(image), size, method)
-    return pixels_of((image if isinstance(image, Image.Image) else Image.fromarray(image)).resize(size, method))
+        return _resize(_pixels_of(image), size, method)
+    return _pixels_of((image if isinstance(image, Image.Image) else Image.fromarray(image)).resize(size, method))
 
 
 def _resize(pixels: Pixels, size: tuple[int, int], method: int) -> Pixels:
@@ -82,7 +83,7 @@ def _agrees_with_pillow(method: int) -> bool:
     if method not in _FILTERS or _PILLOW > _LATEST_KNOWN:
         return False
     noise, size = np.random.default_rng(0).integers(0, 256, (101, 67, 3), np.uint8), (150, 43)
-    agrees = np.array_equal(_resize(noise, size, method), Image.fromarray(noise).resize(size, method))
+    agrees = _resize(noise, size, method).tobytes() == Image.fromarray(noise).resize(size, method).tobytes()
     if not agrees:
         logger.warning("this Pillow resizes in a way of its own, so it is used in place of the faster kernel")
     return agrees

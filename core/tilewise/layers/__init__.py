@@ -9,7 +9,7 @@ from tilewise.layers.positions import position_frequencies, stretch_table
 from tilewise.layers.renames import ORIGINAL_LLAMA, TIMM_VIT, decoder_renames, prefix_of, transformers_renames
 from tilewise.layers.sentencepiece_bpe import sentencepiece_tokenizer
 from tilewise.layers.vit import ViT, ViTConfig, bucketed_positions, rotary_angles
-from tilewise_kernels import upload
+from tilewise_kernels import resize, upload
 
 __all__ = [
     "MLP",
@@ -31,6 +31,7 @@ __all__ = [
     "pad_to_square",
     "position_frequencies",
     "prefix_of",
+    "resize",
     "rotary_angles",
     "sentencepiece_tokenizer",
     "shape_only",

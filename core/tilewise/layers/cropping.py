@@ -5,6 +5,7 @@ import math
 from PIL import Image
 
 from tilewise.contract.geometry import Size
+from tilewise_kernels import resize
 
 _LARGEST_ENLARGEMENT = 2**25  # pixels; reached at about 300:1
 _FILTER_REACH = 5  # source pixels, for the widest of Pillow's filters when it enlarges
@@ -15,7 +16,7 @@ def center_crop(image: Image.Image, side: int, resample: int) -> Image.Image:
     scaled = Size(*(int(side * length / min(image.size)) for length in image.size))
     left, top = (scaled.width - side) // 2, (scaled.height - side) // 2
     if scaled.area <= max(_LARGEST_ENLARGEMENT, image.width * image.height):
-        return image.resize(scaled, resample).crop((left, top, left + side, top + side))
+        return Image.fromarray(resize(image, scaled, resample)[top : top + side, left : left + side])
 
     # Only the middle is enlarged, which can change a level by rounding. Pillow holds a box in float32, so the middle
     # is cut out first to keep its coordinates small.

@@ -11,6 +11,7 @@ import tilewise_kernels as kernels
 from tilewise.contract.errors import CheckpointError
 from tilewise.contract.spec import DecoderConfig
 from tilewise.layers.basic import FusedLinear, GatedMLP, Linear, RMSNorm
+from tilewise.layers.positions import position_frequencies
 from tilewise.layers.sharding import Rank, Share, scaled
 
 
@@ -101,7 +102,7 @@ def _rope(config: DecoderConfig, context: int) -> tuple[Tensor, float]:
     if rope.get("partial_rotary_factor", 1.0) != 1.0:
         raise CheckpointError("the decoder has a partial_rotary_factor, which Tilewise does not support")
     if rope["rope_type"] == "default":
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2) / config.head_dim), 1.0
+        return position_frequencies(rope["rope_theta"], config.head_dim // 2), 1.0
     if rope["rope_type"] not in ROPE_INIT_FUNCTIONS:
         raise CheckpointError(f"the RoPE type {rope['rope_type']!r} is not one of {', '.join(ROPE_INIT_FUNCTIONS)}")
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config.hf, seq_len=context)

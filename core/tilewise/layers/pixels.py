@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tilewise.contract.geometry import Grid, Size
 from tilewise.contract.jagged import Jagged
+from tilewise_kernels import Pixels
 
 
-def as_tile(image: Image) -> Tensor:  # uint8 [height, width, 3]
+def as_tile(image: Image | Pixels) -> Tensor:  # uint8 [height, width, 3]
     return torch.from_numpy(np.array(image))
 
 
@@ -21,12 +22,16 @@ def shape_only(size: Size) -> NDArray[np.uint8]:  # [3, height, width]
     return np.broadcast_to(np.uint8(0), (3, size.height, size.width))
 
 
-def cut_tiles(image: Image, tile: Size) -> list[Tensor]:
-    """Row by row."""
+def cut_tiles(image: Image | Pixels, tile: Size) -> list[Tensor]:
+    """Row by row. Those that reach beyond the image are filled with black."""
+    pixels = np.asarray(image)
+    height, width = pixels.shape[:2]
+    if height % tile.height or width % tile.width:
+        pixels = np.pad(pixels, [(0, -height % tile.height), (0, -width % tile.width), (0, 0)][: pixels.ndim])
     return [
-        as_tile(image.crop((left, top, left + tile.width, top + tile.height)))
-        for top in range(0, image.height, tile.height)
-        for left in range(0, image.width, tile.width)
+        as_tile(pixels[top : top + tile.height, left : left + tile.width])
+        for top in range(0, height, tile.height)
+        for left in range(0, width, tile.width)
     ]
 
 

@@ -1,18 +1,17 @@
 """The one vision transformer. Tiles of any shapes are packed end to end, and attention stays within each."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 import tilewise_kernels as kernels
 from tilewise.contract.geometry import Grid
 from tilewise.contract.jagged import Jagged, Tiles
 from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, LayerNorm, Linear, RMSNorm
+from tilewise.layers.positions import stretch_table
 
 
 @dataclass(frozen=True)
@@ -132,12 +131,6 @@ def _windows(grids: Sequence[Grid], side: int) -> Jagged:
     return Jagged.of(windows)
 
 
-def _stretched(table: Tensor, grid: Grid) -> Tensor:  # [side * side, width] -> [patches, width]
-    square = table.float().unflatten(0, (1, math.isqrt(len(table)), -1)).permute(0, 3, 1, 2)
-    stretched = F.interpolate(square, grid, mode="bilinear", align_corners=True)
-    return stretched.permute(0, 2, 3, 1).flatten(0, 2).to(table.dtype)
-
-
 class _Embeddings(nn.Module):
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
@@ -158,10 +151,10 @@ class _Embeddings(nn.Module):
         if positions is not None:
             added = table[kernels.upload(positions, table.device)]
         elif self.stretch:
-            added = torch.cat([_stretched(table, grid) for grid in tiles.grids])
+            added = torch.cat([stretch_table(table, grid, "bilinear", align_corners=True) for grid in tiles.grids])
         else:
             added = table.repeat(len(tiles), 1)
-        return states.with_values(states.values + added)
+        return states.with_values(states.values + added.to(table.dtype))
 
 
 class _Attention(nn.Module):

@@ -19,7 +19,7 @@ from tilewise.contract import (
     Size,
     Slot,
 )
-from tilewise.layers import as_tile, cut_tiles, pad_to_square, sentencepiece_tokenizer
+from tilewise.layers import as_tile, cut_tiles, pad_to_square, resize, sentencepiece_tokenizer
 from tilewise_internvl.config import Config
 
 START, ROW, END = "<img>", "<IMG_CONTEXT>", "</img>"
@@ -76,8 +76,8 @@ class InternVLProcessor(MultiModalProcessor[InternVLOptions, InternVLPlan]):
         resample, tile = self.hf.image_processor.resample, plan.tiles[0]
         if plan.padded:
             return [as_tile(pad_to_square(image, self.side, resample, self.hf.mean_color()))]
-        crops = cut_tiles(image.resize(plan.grid.size(self.side), resample), tile)
-        return crops if len(crops) == len(plan.tiles) else [*crops, as_tile(image.resize(tile, resample))]
+        crops = cut_tiles(resize(image, plan.grid.size(self.side), resample), tile)
+        return crops if len(crops) == len(plan.tiles) else [*crops, as_tile(resize(image, tile, resample))]
 
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[InternVLOptions]) -> ImagePlan:
         return ImagePlan((), self._tokens(item.count_tiles(self.rows_per_tile)), self.row_token)

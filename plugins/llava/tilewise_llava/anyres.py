@@ -13,7 +13,7 @@ from transformers.image_utils import ChannelDimension
 from transformers.models.llava_next.modeling_llava_next import unpad_image
 
 from tilewise.contract import Checkpoint, CheckpointError, Grid, ImagePlan, Options, Size, Slot, require
-from tilewise.layers import as_tile, cut_tiles, shape_only
+from tilewise.layers import as_tile, cut_tiles, resize, shape_only
 from tilewise_llava.processor import LlavaProcessor
 
 
@@ -57,8 +57,8 @@ class NextProcessor(LlavaProcessor[Options, AnyResPlan]):
         shape = shape_only(Size(*image.size))
         height, width = get_patch_output_size(shape, (canvas.height, canvas.width), ChannelDimension.FIRST)
         corner = (canvas.width - width) // 2, (canvas.height - height) // 2
-        canvas.paste(image.resize((width, height), self.resample), corner)
-        return [as_tile(image.resize(self.tile, self.resample)), *cut_tiles(canvas, self.tile)]
+        canvas.paste(Image.fromarray(resize(image, (width, height), self.resample)), corner)
+        return [as_tile(resize(image, self.tile, self.resample)), *cut_tiles(canvas, self.tile)]
 
     def dummy_sizes(self, options: Options) -> list[Size]:
         return sorted(self._costliest)

@@ -18,7 +18,7 @@ from tilewise.contract import (
     Slot,
     require,
 )
-from tilewise.layers import as_tile, center_crop, pad_to_square
+from tilewise.layers import as_tile, center_crop, pad_to_square, resize
 
 
 class LlavaProcessor(MultiModalProcessor[OptionsT, PlanT]):
@@ -84,7 +84,7 @@ class OneTileProcessor(LlavaProcessor[OneTileOptions, OneTilePlan]):
             return [self.padded_tile(image)]
         if self.crops:
             return [as_tile(center_crop(image, self.side, self.resample))]
-        return [as_tile(image.resize(self.tile, self.resample))]
+        return [as_tile(resize(image, self.tile, self.resample))]
 
     def dummy_sizes(self, options: OneTileOptions) -> list[Size]:
         return [self.tile]

@@ -19,7 +19,7 @@ from tilewise.contract import (
     Slot,
     validated,
 )
-from tilewise.layers import as_tile, cut_tiles
+from tilewise.layers import as_tile, cut_tiles, resize
 from tilewise_minicpmv.config import V2_5, V2_6, MiniCPMVConfig
 from tilewise_minicpmv.slicing import NO_SLICES, SliceLimit, Slicer
 
@@ -60,11 +60,11 @@ class MiniCPMVProcessor(MultiModalProcessor[MiniCPMVOptions, MiniCPMVPlan]):
         return MiniCPMVPlan(self.slicer.tiles(size, grid), self._tokens(grid, slot), self.row_token, grid)
 
     def tiles(self, image: Image, plan: MiniCPMVPlan) -> list[Tensor]:
-        overview = as_tile(image.resize(plan.tiles[0], Resampling.BICUBIC))
+        overview = as_tile(resize(image, plan.tiles[0], Resampling.BICUBIC))
         if plan.grid == NO_SLICES:
             return [overview]
         piece = plan.tiles[1]
-        canvas = image.resize((piece.width * plan.grid.columns, piece.height * plan.grid.rows), Resampling.BICUBIC)
+        canvas = resize(image, (piece.width * plan.grid.columns, piece.height * plan.grid.rows), Resampling.BICUBIC)
         return [overview, *cut_tiles(canvas, piece)]
 
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[MiniCPMVOptions]) -> ImagePlan:

@@ -24,7 +24,7 @@ from tilewise.contract import (
     Slot,
     require,
 )
-from tilewise.layers import as_tile, shape_only
+from tilewise.layers import as_tile, resize, shape_only
 from tilewise_pixtral.config import PixtralConfig
 from tilewise_pixtral.tokenizer import load_tokenizer, mistral_template
 
@@ -81,7 +81,7 @@ class PixtralProcessor(MultiModalProcessor[PixtralOptions, ImagePlan]):
         return ImagePlan((grid.size(self.config.cell),), (*(line * grid.rows)[:-1], self.end_token), self.row_token)
 
     def tiles(self, image: Image, plan: ImagePlan) -> list[Tensor]:
-        return [as_tile(image.resize(plan.tiles[0], self.hf.image_processor.resample))]
+        return [as_tile(resize(image, plan.tiles[0], self.hf.image_processor.resample))]
 
     def dummy_sizes(self, options: PixtralOptions) -> list[Size]:
         edge = self._longest_edge(options)

@@ -24,7 +24,7 @@ from tilewise.contract import (
     Slot,
     require,
 )
-from tilewise.layers import as_tile
+from tilewise.layers import as_tile, resize
 from tilewise_qwenvl.config import QwenVLConfig
 from tilewise_qwenvl.scaling import Scaling, squeezed
 
@@ -87,7 +87,7 @@ class QwenVLProcessor(MultiModalProcessor[QwenVLOptions, QwenVLPlan]):
         resample = self.hf.image_processor.resample
         if (size := squeezed(Size(*image.size))) != image.size:  # first, or the short side is widened at full length
             image = image.resize(size, resample)
-        return [as_tile(image.resize(plan.tiles[0], resample))]
+        return [as_tile(resize(image, plan.tiles[0], resample))]
 
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[QwenVLOptions]) -> ImagePlan:
         if item.grid is None:

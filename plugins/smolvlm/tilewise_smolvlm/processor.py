@@ -22,7 +22,7 @@ from tilewise.contract import (
     Slot,
     require,
 )
-from tilewise.layers import as_tile, cut_tiles, shape_only
+from tilewise.layers import as_tile, cut_tiles, resize, shape_only
 
 IMAGE, AROUND, OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 ONE_TILE = Grid(1, 1)
@@ -71,9 +71,9 @@ class SmolVLMProcessor(MultiModalProcessor[SmolVLMOptions, SmolVLMPlan]):
 
     def tiles(self, image: Image, plan: SmolVLMPlan) -> list[Tensor]:
         resample, tile = self.hf.image_processor.resample, plan.tiles[0]
-        canvas = image.resize(plan.scaled, resample).resize(plan.grid.size(self.side), resample)
+        canvas = resize(resize(image, plan.scaled, resample), plan.grid.size(self.side), resample)
         crops = [] if plan.grid == ONE_TILE else cut_tiles(canvas, tile)
-        return [*crops, as_tile(canvas.resize(tile, resample))]
+        return [*crops, as_tile(resize(canvas, tile, resample))]
 
     def plan_embeddings(self, item: ImageEmbeddings, slot: Slot[SmolVLMOptions]) -> ImagePlan:
         if item.rows == self.rows_per_tile:
