@@ -1,9 +1,10 @@
+import shutil
 from dataclasses import asdict, replace
 
 import pytest
 import torch
 
-from tilewise import LLM, EngineArgs
+from tilewise import LLM, EngineArgs, SamplingParams
 
 
 def test_options_reach_the_engine_in_each_way_that_programs_for_vllm_pass_them(tiny_folder):
@@ -17,3 +18,15 @@ def test_options_reach_the_engine_in_each_way_that_programs_for_vllm_pass_them(t
 def test_an_assigned_option_is_checked():
     with pytest.raises(ValueError, match="max_num_seqs"):
         EngineArgs().max_num_seqs = 0
+
+
+def test_a_hub_model_and_its_weights_are_kept_in_download_dir(tiny_folder, tmp_path, monkeypatch):
+    def download(name, *, allow_patterns, cache_dir, **settings):
+        for file in (file for pattern in allow_patterns for file in tiny_folder.glob(pattern)):
+            shutil.copy(file, cache_dir)
+        return cache_dir
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    [output] = LLM("someone/tiny", download_dir=tmp_path).generate("a", SamplingParams(max_tokens=1))
+    assert output.finished
+    assert (tmp_path / "model.safetensors").is_file()

@@ -44,6 +44,8 @@ class EngineArgs(BaseModel):
     """A branch, tag or commit of a hub model."""
     tokenizer: str | Path | None = None
     """A hub name or a folder to take the tokenizer from, in place of the model's."""
+    download_dir: str | Path | None = None
+    """The folder that keeps a hub model and its tokenizer, in place of the hub's cache."""
     chat_template: str | Path | None = None
     """A Jinja template, or its file, in place of the model's."""
     load_format: Literal["auto", "safetensors", "mistral", "bitsandbytes", "dummy"] = "auto"

@@ -23,13 +23,21 @@ class Checkpoint:
     name: str  # as the user gave it
     folder: Path
     tokenizer_folder: Path
+    download_dir: str | Path | None = None  # in place of the hub's cache
 
     @staticmethod
-    def open(name: str | Path, *, revision: str | None = None, tokenizer: str | Path | None = None) -> "Checkpoint":
+    def open(
+        name: str | Path,
+        *,
+        revision: str | None = None,
+        tokenizer: str | Path | None = None,
+        download_dir: str | Path | None = None,
+    ) -> "Checkpoint":
         """Opens a folder or a hub model. Weights are not downloaded until they are asked for."""
-        folder = _folder(str(name), revision, _METADATA)
+        folder = _folder(str(name), revision, _METADATA, download_dir)
         own = tokenizer is None or str(tokenizer) == str(name)
-        return Checkpoint(str(name), folder, folder if own else _folder(str(tokenizer), None, _METADATA))
+        tokenizer_folder = folder if own else _folder(str(tokenizer), None, _METADATA, download_dir)
+        return Checkpoint(str(name), folder, tokenizer_folder, download_dir)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -88,7 +96,8 @@ class Checkpoint:
             files = shards or [name]
             missing = [file for file in files if not (self.folder / file).is_file()]
             if missing:
-                _folder(self.name, self.folder.name, missing)  # a snapshot's folder is named after its commit
+                # A snapshot's folder is named after its commit.
+                _folder(self.name, self.folder.name, missing, self.download_dir)
                 missing = [file for file in missing if not (self.folder / file).is_file()]
             if not missing:
                 return [self.folder / file for file in files]
@@ -125,11 +134,15 @@ def _json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
 
 
-def _folder(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _folder(name: str, revision: str | None, patterns: list[str], cache: str | Path | None) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
     try:
         bar: Any = _Silent if patterns is _METADATA else None
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, cache_dir=cache, tqdm_class=bar
+            )
+        )
     except (OSError, HFValidationError) as error:
         raise CheckpointError(f"{name} is neither a folder nor a hub model within reach: {error}") from error

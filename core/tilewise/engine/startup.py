@@ -25,7 +25,9 @@ _WINDOW_ROWS = 2**16
 @collector_paused()  # importing transformers makes many objects and no garbage; searching them slows the start
 def open_model(args: EngineArgs) -> tuple[Checkpoint, ModelSpec, Intake]:
     """All that needs no weights."""
-    checkpoint = Checkpoint.open(args.model, revision=args.revision, tokenizer=args.tokenizer)
+    checkpoint = Checkpoint.open(
+        args.model, revision=args.revision, tokenizer=args.tokenizer, download_dir=args.download_dir
+    )
     spec = registry().claim(checkpoint)
     context = args.max_model_len or spec.decoder.default_context
     if context > spec.decoder.max_context:

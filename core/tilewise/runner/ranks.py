@@ -134,7 +134,9 @@ def _serve(
     try:
         make_current(device)
         registry().adopt(hooks)
-        checkpoint = Checkpoint.open(args.model, revision=args.revision, tokenizer=args.tokenizer)
+        checkpoint = Checkpoint.open(
+            args.model, revision=args.revision, tokenizer=args.tokenizer, download_dir=args.download_dir
+        )
         shard = Shard(checkpoint, registry().claim(checkpoint), args, context, device, group)
     except Exception as error:
         store.set(f"loaded/{index}", f"{type(error).__name__}: {error}")

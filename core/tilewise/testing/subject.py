@@ -63,9 +63,8 @@ class Subject:
         self._defaults = self._settings.pop("mm_processor_kwargs", None) or {}
         self.options = [{**self._defaults, **each} for each in options]
         self.patches = patches
-        self.checkpoint = Checkpoint.open(
-            model, revision=self._settings.get("revision"), tokenizer=self._settings.get("tokenizer")
-        )
+        source = {name: self._settings.get(name) for name in ("revision", "tokenizer", "download_dir")}
+        self.checkpoint = Checkpoint.open(model, **source)
         self.reference: Reference | None = None
         if not isinstance(reference, str):
             self.reference = reference
