@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from tilewise.contract.errors import EngineDeadError, InputError
 from tilewise.engine.engine import Result
-from tilewise.engine.replicas import Replicas
 from tilewise.engine.stats import Stats
-from tilewise.engine.thread import EngineThread
 from tilewise.engine_args import DEFAULT_MODEL, EngineArgs
 from tilewise.frontend import Frontend
+from tilewise.hosts.replicas import Replicas
+from tilewise.hosts.thread import EngineThread
 from tilewise.intake.chat import Chat, Messages
 from tilewise.intake.lora import LoRARequest
 from tilewise.intake.prompts import Prompt

@@ -16,11 +16,11 @@ import torch
 from tilewise.child import Child
 from tilewise.contract.errors import EngineDeadError, RequestError
 from tilewise.engine.engine import Work, is_last
-from tilewise.engine.host import Host
 from tilewise.engine.startup import open_model
 from tilewise.engine.stats import Stats
-from tilewise.engine.thread import EngineThread
 from tilewise.engine_args import EngineArgs
+from tilewise.hosts.host import Host
+from tilewise.hosts.thread import EngineThread
 from tilewise.intake.request import Request
 from tilewise.outputs import RequestOutput
 from tilewise.plugins import Hooks, registry

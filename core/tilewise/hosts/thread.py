@@ -9,10 +9,10 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from tilewise.engine.engine import Engine, Work
-from tilewise.engine.host import Host
 from tilewise.engine.startup import start
 from tilewise.engine.stats import Stats
 from tilewise.engine_args import EngineArgs
+from tilewise.hosts.host import Host
 from tilewise.intake.intake import Intake
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""Where the engines behind an `AsyncLLM` run: on a thread, or in a process each."""
