@@ -111,6 +111,13 @@ def test_bad_words_are_never_completed(plain):
     assert "ab" not in answer(plain, "a", greedy(40, bad_words=["ab"], **letters)).text
 
 
+def test_a_bad_word_that_the_model_has_no_token_for_bans_nothing_of_anothers(start, tmp_path):
+    llm = start(model=tiny.save(tmp_path, vocab_size=65, pad_token_id=0))  # "b" is token 65: the next row's first
+    ids = {"prompt_token_ids": [1, 2]}
+    outputs = run(llm, [ids, ids], [greedy(1, bad_words=["b"]), greedy(1, logit_bias={0: 100})])
+    assert list(outputs[1].outputs[0].token_ids) == [0]
+
+
 def test_logprobs_are_the_models_own_with_ranks(plain):
     raw = answer(plain, "a", greedy(1, logprobs=20)).logprobs[0]
     fifth = next(token for token, entry in raw.items() if entry.rank == 5)

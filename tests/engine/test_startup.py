@@ -3,10 +3,12 @@ import logging
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import tiny
 from tilewise import CheckpointError, EngineDeadError, testing
+from tilewise.contract import DecoderConfig
 from tilewise.runner import memory
 from tilewise.runner.runner import Runner
 from tiny import assert_same, greedy, mixed, prompt, run
@@ -20,6 +22,7 @@ UP = "model.text_model.layers.1.mlp.up_proj.weight"
         (lambda weights: {name: value for name, value in weights.items() if name != UP}, f"{UP} is missing"),
         (lambda weights: weights | {"model.extra.weight": torch.zeros(1)}, "model.extra.weight is left over"),
         (lambda weights: weights | {UP: torch.zeros(3, 4)}, rf"{UP} has shape \[3, 4\], but .* \[70, 48\]"),
+        (lambda weights: {f"x.{name}": value for name, value in weights.items()}, r"missing; x\.lm_head.* left over"),
     ],
 )
 def test_a_weight_that_is_missing_left_over_or_misshapen_is_named(start, tmp_path, edit, fault):
@@ -134,3 +137,8 @@ def test_the_kv_cache_stays_within_a_containers_limit(start, monkeypatch):
     monkeypatch.setattr(memory, "container_room", lambda root: [500 * 2**20])
     llm = start(max_num_seqs=10**4)
     assert 0 < llm.stats().total_blocks * llm._engine._runner._shard.block_bytes(16) < 100 * 2**20
+
+
+def test_rope_axes_given_as_the_sizes_of_sections_are_refused():
+    with pytest.raises(CheckpointError, match="rope_axes has 3 entries, but RoPE has 64 frequencies"):
+        DecoderConfig(transformers.LlamaConfig(), rope_axes=(24, 20, 20))

@@ -46,6 +46,12 @@ class DecoderConfig:
     rope_axes: tuple[int, ...] = ()  # for positions with several axes: the axis that each RoPE frequency turns with
     early_layers: int = 0  # an image's rows hold this many more blocks of columns, added after the first layers
 
+    def __post_init__(self) -> None:
+        if len(self.rope_axes) > 1 and len(self.rope_axes) != (frequencies := self.head_dim // 2):
+            raise CheckpointError(
+                f"rope_axes has {len(self.rope_axes)} entries, but RoPE has {frequencies} frequencies"
+            )
+
     @staticmethod
     def from_hf(config: Any, *, tied: bool = False) -> "DecoderConfig":
         """From a transformers text config. `tied` is the setting of the config around it."""

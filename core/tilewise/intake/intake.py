@@ -59,6 +59,7 @@ class Intake:
                 raise InputError(f"{count} images, but the limit is {self.max_images}; raise limit_mm_per_prompt")
             images = self.planner.plan(parsed.images, self.planner.options(parsed.options), scope)
             tokens, placed = self._place(self._tokenize(parsed, images), images)
+            spellings = (ids for word in params.bad_words for ids in self.tokenizer.spellings(word))
             return Request(
                 prompt=parsed.text and self.tokenizer.unescape(parsed.text),
                 tokens=tokens,
@@ -68,7 +69,7 @@ class Intake:
                 params=params,
                 max_length=min(self.context, len(tokens) + (params.max_tokens or self.context)),
                 end_tokens=frozenset() if params.ignore_eos else self._end_tokens,
-                bad_words=tuple(ids for word in params.bad_words for ids in self.tokenizer.spellings(word)),
+                bad_words=tuple(ids for ids in spellings if max(ids) < self._vocabulary),  # no other can be drawn
                 guide=self.grammars.compile(params.structured_outputs) if params.structured_outputs else None,
             )
 

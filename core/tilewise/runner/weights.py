@@ -74,9 +74,10 @@ class WeightReader:
     def check(self) -> None:
         unused = re.compile("|".join([*self.names.unused, *_BUFFERS]))
         left_over = [f"{name} is left over" for name in sorted(self.theirs.unread) if not unused.search(name)]
-        if faults := self._faults + left_over:
-            more = f"; and {len(faults) - 10} more" if len(faults) > 10 else ""
-            raise CheckpointError(f"the weights do not match the config: {'; '.join(faults[:10])}{more}")
+        if self._faults or left_over:
+            shown = [*self._faults[:5], *left_over[:5]]  # a missing name and its left-over one tell how to map them
+            more = f"; and {hidden} more" if (hidden := len(self._faults + left_over) - len(shown)) else ""
+            raise CheckpointError(f"the weights do not match the config: {'; '.join(shown)}{more}")
 
 
 def load_checkpoint(
