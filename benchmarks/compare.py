@@ -5,7 +5,9 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from ctypes.util import find_library
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -28,7 +30,7 @@ def parse():
     parser.add_argument("--options", type=json.loads, default={}, help="JSON: more options for each engine by name")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--patience", type=float, default=60, help="seconds after which a row gets no further round")
+    parser.add_argument("--patience", type=float, default=60, help="seconds after which an engine sits out a row")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("-o", "--output", type=Path, default=Path("build/compare"), help="for results, logs and a plot")
     return parser.parse_args()
@@ -52,24 +54,32 @@ def engines(arguments):
     return {name: engine for name, engine in found.items() if name in (report.OURS, *(arguments.engines or found))}
 
 
-def measure(name, engine, launch, jobs, arguments):
+def start(name, engine, arguments, stack):
     python, kind, options, environment = engine
     options = options | {"dtype": arguments.dtype} | arguments.options.get(name, {})
     environment = environment | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    start = time.perf_counter()
-    with (
-        (arguments.output / f"{name}.log").open("w") as log,
-        Session(python, kind, options, environment, log) as session,
-    ):
-        first = session.run(launch)
-        results = {"launch": [first | {"seconds": time.perf_counter() - start}] if first else []}
+    log = stack.enter_context((arguments.output / f"{name}.log").open("w"))
+    return stack.enter_context(Session(python, kind, options, environment, log))
+
+
+def measure(launch, jobs, arguments):
+    """The engines take turns at each round, so that a slow minute of the machine's falls on all of them."""
+    sessions, results = {}, {}
+    with ExitStack() as stack:
+        for name, engine in engines(arguments).items():
+            begun = time.perf_counter()
+            sessions[name] = start(name, engine, arguments, stack)
+            first = sessions[name].run(launch)
+            results[name] = {"launch": [first | {"seconds": time.perf_counter() - begun}] if first else []}
         for workload, rounds in jobs.items():
-            start, results[workload] = time.perf_counter(), []
-            for job in rounds:
-                if time.perf_counter() - start < arguments.patience and (result := session.run(job)):
-                    results[workload].append(result)
+            for job, (name, session) in product(rounds, sessions.items()):
+                done = results[name].setdefault(workload, [])
+                if sum(each["seconds"] for each in done) < arguments.patience and (result := session.run(job)):
+                    done.append(result)
                     print(f"{name}, {workload}: {result['seconds']:.2f} s", file=sys.stderr)
-        return results | {"memory": [{"seconds": session.peak_bytes / 2**30, "lengths": []}]}
+    for name, session in sessions.items():
+        results[name]["memory"] = [{"seconds": session.peak_bytes / 2**30, "lengths": []}]
+    return results
 
 
 def main():
@@ -80,7 +90,7 @@ def main():
         workloads = Workloads(Path(folder), arguments.seed)
         launch = workloads.launch()
         jobs = {name: [getattr(workloads, name)() for _ in range(arguments.rounds)] for name in arguments.workloads}
-        results = {name: measure(name, engine, launch, jobs, arguments) for name, engine in engines(arguments).items()}
+        results = measure(launch, jobs, arguments)
     (arguments.output / "results.json").write_text(json.dumps(results))
 
     rates, ours = limit.measure_rates(getattr(torch, arguments.dtype)), results[report.OURS]

@@ -41,14 +41,19 @@ class Session:
         self._process.wait()
 
     def run(self, job):
+        """Between its jobs an engine is stopped, so that its idle threads take nothing from the others."""
+        os.killpg(self._process.pid, signal.SIGCONT)
         print(json.dumps(job), file=self._process.stdin, flush=True)
         if not (line := self._results.readline()):
             raise SystemExit(f"the engine ended; see {self._log.name}")
+        os.killpg(self._process.pid, signal.SIGSTOP)
         return json.loads(line)
 
     def _watch(self):
         root = psutil.Process(self._process.pid)
         while not self._ended.wait(0.25):
             with suppress(psutil.Error):
+                if root.status() == psutil.STATUS_STOPPED:
+                    continue
                 family = [root, *root.children(recursive=True)]
                 self.peak_bytes = max(self.peak_bytes, sum(process.memory_info().rss for process in family))

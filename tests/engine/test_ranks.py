@@ -42,7 +42,7 @@ def test_four_ranks_answer_as_one_through_faults_and_name_a_killed_rank(start, p
     params = greedy(20, prompt_logprobs=1)
     expected = run(plain, prompts, params)
     assert_same(run(llm, prompts, params), expected)
-    assert llm._engine._runner._shard.weight_bytes < 0.5 * plain._engine._runner.shard.weight_bytes
+    assert llm._engine._runner.weight_bytes < 0.5 * plain._engine._runner.weight_bytes
 
     with monkeypatch.context() as patch:
         patch.setattr(SmolVLMVision, "encode", lambda self, tiles: 1 / 0)

@@ -12,7 +12,7 @@ from .targets import DEVICE, ON_GPU, cpu_path, needs_gpu, needs_triton_path
 
 pytestmark = needs_triton_path
 PROMPTS = [tiny.prompt((20, 30), text="Look"), tiny.prompt(text="at"), tiny.prompt(text="What is this and the image")]
-PARAMS = [tiny.greedy(5), tiny.greedy(6, temperature=1, top_k=20, top_p=0.8, seed=1), tiny.greedy(5)]
+PARAMS = [tiny.greedy(5), tiny.greedy(8, temperature=1, top_k=20, top_p=0.8, seed=1), tiny.greedy(7)]
 OPTIONS = {
     "dtype": "float32",
     "block_size": 16,

@@ -47,10 +47,8 @@ class DecoderConfig:
     early_layers: int = 0  # an image's rows hold this many more blocks of columns, added after the first layers
 
     def __post_init__(self) -> None:
-        if len(self.rope_axes) > 1 and len(self.rope_axes) != (frequencies := self.head_dim // 2):
-            raise CheckpointError(
-                f"rope_axes has {len(self.rope_axes)} entries, but RoPE has {frequencies} frequencies"
-            )
+        if len(self.rope_axes) > 1 and len(self.rope_axes) != (count := self.head_dim // 2):
+            raise CheckpointError(f"rope_axes has {len(self.rope_axes)} entries, but RoPE has {count} frequencies")
 
     @staticmethod
     def from_hf(config: Any, *, tied: bool = False) -> "DecoderConfig":
