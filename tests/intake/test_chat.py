@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import tiny
 from tilewise import InputError, testing
+from tilewise.intake import planning
 from tilewise.intake.chat import Chat
 
 PICTURE = testing.picture((8, 8))
@@ -34,6 +35,22 @@ def test_a_chat_has_the_tokens_of_transformers_rendering(llm):
     expected = tokenizer.encode(tokenizer.apply_chat_template(as_parts, tokenize=False, add_generation_prompt=True))
     outputs = llm.chat([as_parts, [{"role": role, "content": text} for role, text in turns]], use_tqdm=False)
     assert [output.prompt_token_ids for output in outputs] == [expected] * 2
+
+
+def test_text_that_cannot_fit_is_refused_before_it_is_escaped(llm, monkeypatch):
+    monkeypatch.delattr(type(llm.intake.tokenizer), "escape")
+    text = "<image>" * 10 * llm.max_model_len
+    with pytest.raises(InputError, match="characters cannot fit"):
+        take_in(llm, text)
+    with pytest.raises(InputError, match="characters cannot fit"):
+        take_in(llm, "Hello", chat_template_kwargs={"documents": [text]})
+
+
+def test_an_image_that_a_prompt_repeats_is_opened_once(llm, monkeypatch):
+    opened, open_image = [], planning.open_image
+    monkeypatch.setattr(planning, "open_image", lambda item: opened.append(item) or open_image(item))
+    assert len(take_in(llm, IMAGE, IMAGE, IMAGE).images) == 3
+    assert len(opened) == 1
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)

@@ -437,6 +437,7 @@ class TestBadInput:
             ("a\0.png", "null"),
             ("https://images.invalid/a.png", "not fetched; pass the image's bytes"),
             ("data:image/png;base64", "no comma"),
+            ("data:,%%", "% without two hex digits"),
             ("data:image/png;base64,a!b?", "not valid base64"),
             (Image.new("RGB", (0, 5)), "0x5; it needs at least one pixel"),
             (np.zeros((0, 5, 3), np.uint8), "5x0; it needs at least one pixel"),

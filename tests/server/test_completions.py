@@ -53,6 +53,16 @@ def test_add_special_tokens_decides_whether_the_start_token_is_added(tiny_folder
     assert added == [start, *bare]
 
 
+def test_a_tokenizer_that_was_left_truncating_cuts_no_prompt(tiny_folder, ports):
+    llm, body = AsyncLLM(tiny_folder, dtype="float32", device="cpu"), {"prompt": "What is this? " * 10}
+    with server_thread(llm, ports) as client:
+        whole = client.post("/tokenize", json=body).json()["tokens"]
+        llm.get_tokenizer().backend_tokenizer.enable_truncation(8)
+        again = client.post("/tokenize", json=body).json()["tokens"]
+    llm.shutdown()
+    assert again == whole
+
+
 def test_echo_scores_the_prompt_as_generation_scored_it(complete):
     [made] = complete([5, 6], max_tokens=4, logprobs=1, return_token_ids=True).json()["choices"]
     scored = complete([5, 6, *made["token_ids"]], max_tokens=0, logprobs=1, echo=True).json()

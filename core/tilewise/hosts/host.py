@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tilewise.contract.errors import EngineDeadError
-from tilewise.engine.engine import Result, Work, is_last
+from tilewise.engine.engine import Result, is_last
 from tilewise.engine.stats import Stats
 from tilewise.intake.intake import Intake
+from tilewise.intake.request import Request
 
 Deliver = Callable[[Result | EngineDeadError], None]  # called on the host's thread; it must not block or raise
 
@@ -22,12 +23,12 @@ class Host(ABC):
         self._lock = threading.RLock()  # a stream that the collector closes may abort from inside the lock
         self._receivers: dict[str, Deliver] = {}
 
-    def add(self, request_id: str, work: Work, deliver: Deliver) -> None:
+    def add(self, request_id: str, request: Request, deliver: Deliver) -> None:
         with self._lock:
             if self.dead:
                 raise EngineDeadError(*self.dead.args)
             self._receivers[request_id] = deliver
-            self._send_work(request_id, work)
+            self._send_request(request_id, request)
 
     def abort(self, request_id: str) -> None:
         with self._lock:
@@ -41,7 +42,7 @@ class Host(ABC):
     def stop(self) -> None: ...
 
     @abstractmethod
-    def _send_work(self, request_id: str, work: Work) -> None: ...
+    def _send_request(self, request_id: str, request: Request) -> None: ...
 
     @abstractmethod
     def _send_abort(self, request_id: str) -> None: ...

@@ -15,7 +15,7 @@ import torch
 
 from tilewise.child import Child
 from tilewise.contract.errors import EngineDeadError, RequestError
-from tilewise.engine.engine import Work, is_last
+from tilewise.engine.engine import is_last
 from tilewise.engine.startup import open_model
 from tilewise.engine.stats import Stats
 from tilewise.engine_args import EngineArgs
@@ -36,8 +36,8 @@ class Replicas(Host):
         super().__init__()
         self._children: list[Child] = []
         self._connections: list[Connection] = []
-        self._outbox: SimpleQueue[tuple[int, str, Work | None] | None] = SimpleQueue()
-        self._placed: dict[str, tuple[int, Work]] = {}
+        self._outbox: SimpleQueue[tuple[int, str, Request | None] | None] = SimpleQueue()
+        self._placed: dict[str, tuple[int, Request]] = {}
         self._loads: Counter[int] = Counter()
         self._stats = [Stats()] * args.data_parallel_size
         try:
@@ -90,16 +90,16 @@ class Replicas(Host):
             raise EngineDeadError(f"replica {index} failed to start: {context}")
         return context
 
-    def _send_work(self, request_id: str, work: Work) -> None:
+    def _send_request(self, request_id: str, request: Request) -> None:
         index = min(range(len(self._children)), key=self._loads.__getitem__)
-        if isinstance(work, Request) and work.images:
-            usual = int.from_bytes(work.images[0].image.key) % len(self._children)
+        if request.images:
+            usual = int.from_bytes(request.images[0].image.key) % len(self._children)
             index = (
                 usual if self._loads[usual] <= min(2 * self._loads[index], self._loads[index] + _AFFINITY) else index
             )
-        self._placed[request_id] = (index, work)
+        self._placed[request_id] = (index, request)
         self._loads[index] += 1
-        self._outbox.put((index, request_id, work))
+        self._outbox.put((index, request_id, request))
 
     def _send_abort(self, request_id: str) -> None:
         if request_id in self._placed:
@@ -107,10 +107,10 @@ class Replicas(Host):
 
     def _write(self) -> None:
         while message := self._outbox.get():
-            index, request_id, work = message
+            index, request_id, request = message
             try:
                 # A grammar's state cannot travel, so the replica compiles it again.
-                data = cloudpickle.dumps((request_id, replace(work, guide=None) if isinstance(work, Request) else work))
+                data = cloudpickle.dumps((request_id, request and replace(request, guide=None)))
             except Exception as error:
                 self._finish(request_id, RequestError.wrap(error))
             else:
@@ -132,9 +132,9 @@ class Replicas(Host):
 
     def _finish(self, request_id: str, result: Any) -> None:
         with self._lock:
-            index, work = self._placed[request_id]
-            if isinstance(result, RequestOutput) and isinstance(work, Request):
-                result.prompt, result.prompt_token_ids = work.prompt, work.tokens
+            index, request = self._placed[request_id]
+            if isinstance(result, RequestOutput):
+                result.prompt, result.prompt_token_ids = request.prompt, request.tokens
             if is_last(result):
                 del self._placed[request_id]
                 self._loads[index] -= 1
@@ -172,13 +172,13 @@ def _take_requests(connection: Connection, host: Host, results: SimpleQueue[tupl
 
     try:
         while True:
-            request_id, work = connection.recv()
-            if work is None:
+            request_id, request = connection.recv()
+            if request is None:
                 host.abort(request_id)
                 continue
-            if isinstance(work, Request) and (form := work.params.structured_outputs):
-                work = replace(work, guide=host.intake.grammars.compile(form))
-            host.add(request_id, work, partial(deliver, request_id))
+            if form := request.params.structured_outputs:
+                request = replace(request, guide=host.intake.grammars.compile(form))
+            host.add(request_id, request, partial(deliver, request_id))
     except (EOFError, ConnectionError, EngineDeadError):
         pass
     finally:

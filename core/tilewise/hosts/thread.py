@@ -8,12 +8,13 @@ from concurrent.futures import Future
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 
-from tilewise.engine.engine import Engine, Work
+from tilewise.engine.engine import Engine
 from tilewise.engine.startup import start
 from tilewise.engine.stats import Stats
 from tilewise.engine_args import EngineArgs
 from tilewise.hosts.host import Host
 from tilewise.intake.intake import Intake
+from tilewise.intake.request import Request
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +44,8 @@ class EngineThread(Host):
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _send_work(self, request_id: str, work: Work) -> None:
-        self._send(lambda: self._engine.add(request_id, work))
+    def _send_request(self, request_id: str, request: Request) -> None:
+        self._send(lambda: self._engine.add(request_id, request))
 
     def _send_abort(self, request_id: str) -> None:
         self._send(lambda: self._engine.abort(request_id))

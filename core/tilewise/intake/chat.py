@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -50,7 +50,7 @@ class Chat:
 @dataclass(frozen=True)
 class _Message:
     role: str
-    parts: tuple[str | None, ...]  # escaped text, or None for an image
+    parts: tuple[str | None, ...]  # text, or None for an image
     marked: bool = False  # its own text says where the images go
 
 
@@ -73,7 +73,7 @@ class ChatTemplate:
         self._tokenizer, self._placeholder = tokenizer, placeholder
         self._arguments = {name: self._escaped(value) for name, value in arguments.items()}
 
-    def render(self, chat: Chat) -> tuple[str, list[object]]:
+    def render(self, chat: Chat, check_characters: Callable[[int], None]) -> tuple[str, list[object]]:
         """The prompt, with users' text escaped, and its images in order."""
         if not isinstance(chat.messages, list | tuple) or not chat.messages:
             raise InputError(f"a conversation is a list of one or more messages, not {reprlib.repr(chat.messages)}")
@@ -81,6 +81,8 @@ class ChatTemplate:
             raise InputError("continue_final_message needs add_generation_prompt=False")
         images: list[object] = []
         messages = [self._parse(message, images) for message in chat.messages]
+        # Before the text is escaped, which is slow and can make it many times as long.
+        check_characters(sum(len(part) for message in messages for part in message.parts if part))
         conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
         try:
             return self._apply(conversation, chat), images
@@ -105,7 +107,7 @@ class ChatTemplate:
         marked = 0 < sum(text.count(self._placeholder) for text in texts) == parts.count(None)
         if marked:
             parts = [piece for text in texts for piece in self._split_at_placeholders(text)]
-        return _Message(_ROLES[role], tuple(part and self._tokenizer.escape(part) for part in parts), marked)
+        return _Message(_ROLES[role], tuple(parts), marked)
 
     def _split_at_placeholders(self, text: str) -> list[str | None]:
         first, *rest = text.split(self._placeholder)
@@ -113,15 +115,15 @@ class ChatTemplate:
 
     def _content(self, message: _Message) -> str | list[dict[str, str]]:
         """The message in a form that this template renders with its parts in order."""
-        parts = message.parts
+        parts = tuple(part and self._tokenizer.escape(part) for part in message.parts)
         if self._takes_strings and (self._between_parts is None or (len(parts) == 1 and parts[0] is not None)):
-            return self._joined(message)
+            return self._joined(parts, marked=message.marked)
         # Some templates move a message's images to its front, as the model was trained. That is right unless the
         # images' places among the text carry meaning.
         interleaved = len(list(groupby(parts, type))) > 2
         moved = self._reorders if message.marked else interleaved and self._reorders_interleaved
         if self._between_parts is None or moved:
-            parts = (self._joined(message),)
+            parts = (self._joined(parts, marked=message.marked),)
         elif message.marked:  # the template writes this after each image by itself
             parts = tuple(
                 part.removeprefix(self._between_parts) if part and before is None else part
@@ -129,9 +131,9 @@ class ChatTemplate:
             )
         return _as_parts(parts or ("",))
 
-    def _joined(self, message: _Message) -> str:
-        pieces = (self._placeholder if part is None else part for part in message.parts)
-        return ("" if message.marked else "\n").join(pieces)
+    def _joined(self, parts: Sequence[str | None], *, marked: bool) -> str:
+        pieces = (self._placeholder if part is None else part for part in parts)
+        return ("" if marked else "\n").join(pieces)
 
     @cached_property
     def _takes_strings(self) -> bool:

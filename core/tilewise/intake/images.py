@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
@@ -129,7 +129,7 @@ def _read_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise InputError("the data URL has no comma; write it as data:image/png;base64,...")
-    data = unquote_to_bytes(payload)
+    data = _unquoted(payload.encode())
     if not header.lower().rstrip().endswith(";base64"):
         return data
     # Encoders differ in alphabet, line breaks and padding.
@@ -138,6 +138,16 @@ def _read_data_url(url: str) -> bytes:
         return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except binascii.Error as error:
         raise InputError(f"the data URL is not valid base64: {error}") from None
+
+
+def _unquoted(data: bytes) -> bytes:
+    """urllib's loop takes seconds and hundreds of megabytes for each million escapes."""
+    if b"%" not in data:
+        return data
+    try:
+        return data.replace(b"\\", b"\\\\").replace(b"%", b"\\x").decode("unicode_escape").encode("latin-1")
+    except UnicodeDecodeError:
+        raise InputError("the data URL has a % without two hex digits after it; write that sign as %25") from None
 
 
 def _from_path(text: str) -> ImageSource:

@@ -91,8 +91,9 @@ class Intake:
         if not source:
             raise InputError("this checkpoint has no chat template; give one as chat_template")
         if chat.chat_template or chat.chat_template_kwargs:
+            self._check_characters(len(repr(chat.chat_template_kwargs)))
             template = self._compile(source, chat.chat_template_kwargs or {})
-        return Parsed(*template.render(chat), chat.mm_processor_kwargs, chat.cache_salt)
+        return Parsed(*template.render(chat, self._check_characters), chat.mm_processor_kwargs, chat.cache_salt)
 
     def _tokenize(self, parsed: Parsed, images: Sequence[PlannedImage]) -> list[int]:
         text = parsed.text or ""
@@ -103,9 +104,14 @@ class Intake:
             if marked.count(PLACEHOLDER) >= len(images) or len(self.tokenizer.placeholder_ids) == 1:
                 return marked
             text = self.tokenizer.decode(ids)  # a placeholder of several tokens may have merged with its neighbours
-        if len(text) > _CHARACTERS_PER_TOKEN * self.context:
-            raise InputError(f"a prompt of {len(text)} characters cannot fit in max_model_len, {self.context} tokens")
+        self._check_characters(len(text))
         return self.tokenizer.encode(text)
+
+    def _check_characters(self, count: int) -> None:
+        if count > _CHARACTERS_PER_TOKEN * self.context:
+            raise InputError(
+                f"a prompt of {count} characters cannot fit in {self.context} tokens; shorten it or raise max_model_len"
+            )
 
     def _place(self, marked: list[int], images: Sequence[PlannedImage]) -> tuple[list[int], tuple[PlacedImage, ...]]:
         if (placeholders := marked.count(PLACEHOLDER)) != len(images):

@@ -1,9 +1,11 @@
 """From an image's header to its plan and its cache key."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+from cachetools import cached
 
 from tilewise.contract.errors import InputError
 from tilewise.contract.geometry import Size
@@ -75,16 +77,19 @@ class Planner:
 
     def plan(self, items: Sequence[object], options: Options, scope: Scope) -> list[PlannedImage]:
         planned = []
+        open_once = cached({}, key=id)(open_image)  # a prompt may name one large file hundreds of times
         for index, item in enumerate(items):
             try:
-                planned.append(self._plan(item, Slot(index, len(items), options), scope))
+                planned.append(self._plan(item, Slot(index, len(items), options), scope, open_once))
             except InputError as error:
                 if len(items) == 1:
                     raise
                 raise InputError(f"image {index}: {error}") from error
         return planned
 
-    def _plan(self, item: object, slot: Slot[Options], scope: Scope) -> PlannedImage:
+    def _plan(
+        self, item: object, slot: Slot[Options], scope: Scope, open_once: Callable[[object], ImageSource]
+    ) -> PlannedImage:
         source: ImageSource | ImageEmbeddings
         if isinstance(item, ImageEmbeddings):
             source, digest = embeddings.checked(item, self._widths)
@@ -92,12 +97,12 @@ class Planner:
             if plan.rows != source.rows:
                 raise InputError(f"the embeddings have {source.rows} rows, but their image takes {plan.rows}")
         elif isinstance(item, LowDetail):
-            source = open_image(item.image)
+            source = open_once(item.image)
             choices = (slot, replace(slot, options=self.processor.low_detail or slot.options))
             plans = (self.processor.plan(source.size, choice) for choice in choices)
             plan, digest = min(plans, key=lambda plan: plan.rows), source.digest
         else:
-            source = open_image(item)
+            source = open_once(item)
             plan, digest = self.processor.plan(source.size, slot), source.digest
         if plan.rows == 0:
             raise ValueError("the plugin planned no rows for the image")

@@ -1,6 +1,7 @@
 """From OpenAI request bodies to requests that have passed intake."""
 
 import reprlib
+from functools import partial
 from typing import Any
 
 from tilewise.async_llm import AsyncLLM
@@ -83,8 +84,9 @@ class Translator:
         """Unlike intake, this takes a text that is too long for the model."""
         if len(text) > _MAX_CHARACTERS:
             raise InputError(f"a prompt of {len(text):,} characters, but the limit is {_MAX_CHARACTERS:,}")
-        encode = self._llm.get_tokenizer().backend_tokenizer.encode_batch_fast
-        return await self._media.heavy(lambda: encode([text], add_special_tokens=add_special_tokens)[0].ids)
+        # Not through the back end, which truncates and pads as it did when the tokenizer was saved.
+        encode = partial(self._llm.get_tokenizer().encode, add_special_tokens=add_special_tokens, verbose=False)
+        return await self._media.heavy(encode, text)
 
     def _check_answers(self, count: int) -> None:
         if count > self._args.max_n:
