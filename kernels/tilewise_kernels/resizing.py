@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 Pixels: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
 _Reals: TypeAlias = NDArray[np.float64]
 
+_LONGEST_SIDE = 2**15  # beyond it, working out the weights takes more memory than Pillow needs
 _BAND = 2**18  # pixels
 _PILLOW, _LATEST_KNOWN = int(PIL.__version__.partition(".")[0]), 13
 
@@ -45,12 +46,22 @@ def _pixels_of(image: Image.Image | Pixels) -> Pixels:
 
 def resize(image: Image.Image | Pixels, size: tuple[int, int], method: int) -> Pixels:
     """`Image.resize` of an RGB image to (width, height). Pixels that have that size already are not copied."""
-    width, height = image.size if isinstance(image, Image.Image) else image.shape[1::-1]
+    width, height = _size_of(image)
     if (width, height) == size:
         return _pixels_of(image)
-    if min(width, height, *size) >= LEAST_SIDE and _agrees_with_pillow(method):
+    if all(LEAST_SIDE <= side <= _LONGEST_SIDE for side in (width, height, *size)) and _agrees_with_pillow(method):
         return _resize(_pixels_of(image), size, method)
     return _pixels_of((image if isinstance(image, Image.Image) else Image.fromarray(image)).resize(size, method))
+
+
+def _size_of(image: Image.Image | Pixels) -> tuple[int, int]:
+    if isinstance(image, Image.Image):
+        if image.mode != "RGB":
+            raise ValueError(f"resize takes an image in mode RGB, not {image.mode}; convert it, or use Image.resize")
+        return image.size
+    if image.dtype != np.uint8 or image.shape[2:] != (3,):
+        raise ValueError(f"resize takes uint8 [height, width, 3], not {image.dtype} {list(image.shape)}")
+    return image.shape[1], image.shape[0]
 
 
 def _resize(pixels: Pixels, size: tuple[int, int], method: int) -> Pixels:

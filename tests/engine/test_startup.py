@@ -142,3 +142,14 @@ def test_the_kv_cache_stays_within_a_containers_limit(start, monkeypatch):
 def test_rope_axes_given_as_the_sizes_of_sections_are_refused():
     with pytest.raises(CheckpointError, match="rope_axes has 3 entries, but RoPE has 64 frequencies"):
         DecoderConfig(transformers.LlamaConfig(), rope_axes=(24, 20, 20))
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}], ids=str)
+def test_the_programs_default_dtype_changes_no_answer(start, options):
+    expected = run(start(**options), mixed())
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        outputs = run(start(**options), mixed())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(outputs, expected)

@@ -12,7 +12,7 @@ from tilewise.contract.geometry import Grid
 
 def position_frequencies(theta: float, count: int) -> Tensor:  # float32 [count]
     """In radians for each step of position. They fall geometrically from 1 towards 1 / `theta`."""
-    return 1.0 / theta ** (torch.arange(count) / count)
+    return 1.0 / theta ** (torch.arange(count, dtype=torch.float32) / count)
 
 
 def stretch_table(

@@ -109,8 +109,10 @@ class ViT(nn.Module):
 
 def bucketed_positions(grid: Grid, side: int) -> Tensor:  # [patches]
     """NaViT's rows in a `side` by `side` position table. Models were trained with its float32 rounding."""
-    boundaries = torch.arange(1 / side, 1.0, 1 / side)
-    rows, columns = (torch.bucketize(torch.arange(n) * (1 / torch.tensor(n)), boundaries, right=True) for n in grid)
+    boundaries = torch.arange(1 / side, 1.0, 1 / side, dtype=torch.float32)
+    rows, columns = (
+        torch.bucketize(torch.arange(n) * (1 / torch.tensor(n).float()), boundaries, right=True) for n in grid
+    )
     return (rows[:, None] * side + columns).flatten()
 
 

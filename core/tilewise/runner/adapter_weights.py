@@ -76,7 +76,7 @@ class AdapterWeights:
         weights = {f"{name}.weight": outputs}
         if isinstance(module, FusedLinear) and not self._find(f"{name}.weight"):
             weights = part_names(module, f"{name}.weight")
-        if not any("lora_A" in self._find(weight) for weight in weights):
+        if not any(self._find(weight).keys() >= {"lora_A", "lora_B"} for weight in weights):
             return None
         if isinstance(module, TokenEmbedding):
             down, up = self._factors(f"{name}.weight", (*inputs, outputs))

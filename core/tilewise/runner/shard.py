@@ -93,7 +93,8 @@ class Shard:
         return least // self.group.count if self.device.type == "cpu" else least
 
     def allocate(self, blocks: int, block_size: int) -> None:
-        config, self._cache, self._decode_graphs = self._config, None, None  # the graphs point into the old cache
+        config = self._config
+        self._cache = self._decode_graphs = self._tapes = None  # they point into the old cache
         recorder = capture.recorder(self.device) if self._decodes_by_graph else None
         blocks += recorder is not None  # for their padding
         self._cache = kernels.KVCache(

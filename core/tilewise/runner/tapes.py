@@ -32,7 +32,7 @@ class DecodeTapes:
         return tape.replay(len(ids), _inputs(*self._decoder.embed(ids, positions), batch))
 
     def _record(self, size: int, axes: int) -> kernels.Tape | None:
-        zeros = torch.zeros(size, axes, dtype=torch.int64)
+        zeros = torch.zeros(size, axes, dtype=torch.int64, device="cpu")
         x, rotation = self._decoder.embed(zeros[:, 0], zeros)
         batch = kernels.PagedBatch.build(self._cache, self._heads, [0] * size, [1] * size, [[0]] * size)
         try:

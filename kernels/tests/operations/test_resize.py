@@ -55,3 +55,10 @@ def test_a_pillow_that_rounds_otherwise_does_the_resizing(monkeypatch, caplog):
     monkeypatch.setattr(resizing, "_agrees_with_pillow", cache(resizing._agrees_with_pillow.__wrapped__))
     assert (kernels.resize(noise((50, 60)), (70, 30), Image.Resampling.BICUBIC) % 2).all()
     assert "in a way of its own" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (64, 64, 1), (64, 64, 4)])
+def test_only_rgb_bytes_are_resized(shape):
+    for image in (np.zeros(shape, np.uint8), np.zeros((64, 64, 3)), Image.new("L", (64, 64))):
+        with pytest.raises(ValueError, match="resize takes"):
+            kernels.resize(image, (30, 30), Image.Resampling.BICUBIC)

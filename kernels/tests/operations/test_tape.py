@@ -1,7 +1,12 @@
+import gc
+import weakref
+
 import pytest
 import torch
 
 import tilewise_kernels as kernels
+from tilewise_kernels import quantized
+from tilewise_kernels.llvm import rows
 
 WEIGHT = torch.linspace(-2, 2, 64)
 
@@ -17,15 +22,24 @@ def test_a_replay_equals_the_work_on_other_inputs_with_fewer_rows(threads, monke
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     recorded = torch.zeros(40, 64)
     tape = kernels.Tape(lambda: chain(recorded), [recorded])
-    for rows in (40, 1, 17):
-        x = torch.randn(rows, 64, generator=torch.manual_seed(rows))
-        assert torch.equal(tape.replay(rows, [x]), chain(x))
+    for count in (40, 1, 17):
+        x = torch.randn(count, 64, generator=torch.manual_seed(count))
+        assert torch.equal(tape.replay(count, [x]), chain(x))
+
+
+def test_a_tape_keeps_its_kernels_when_their_cache_lets_them_go():
+    x = torch.ones(4, 64)
+    tape, compiled = kernels.Tape(lambda: chain(x), [x]), weakref.ref(rows._gated_silu(x.dtype, 32))
+    rows._gated_silu.cache_clear()
+    gc.collect()
+    assert compiled()
+    assert torch.equal(tape.replay(4, [x]), chain(x))
 
 
 def test_a_long_tape_uses_its_memory_again_and_again():
     x = torch.zeros(4, 64)
     tape = kernels.Tape(lambda: chain(x, 100), [x])
-    assert sum(map(len, tape._workspace._free.values())) == 2
+    assert len(tape._workspace._owned) == 3
 
 
 @pytest.mark.parametrize(
@@ -43,3 +57,10 @@ def test_work_that_a_replay_would_get_wrong_is_refused(work, reason):
     with pytest.raises(kernels.NotRecordable, match=reason):
         kernels.Tape(lambda: work(x, turned), [x])
     assert chain(x).isfinite().all()
+
+
+def test_a_4_bit_product_is_recorded_before_it_has_ever_run():
+    codes, x = torch.arange(13 * 64).view(13, 64).remainder(15).byte(), WEIGHT[None].bfloat16()
+    matrix = quantized.QuantizedMatrix(quantized.INT4, codes, torch.ones(13, 1), codes[:, :1], torch.zeros(64).long())
+    product = quantized.prepare(matrix, None, x.dtype, x.device)
+    assert torch.equal(kernels.Tape(lambda: product(x), [x]).replay(1, [x]), product(x))

@@ -16,7 +16,7 @@ from tilewise_kernels.dispatch import INTERPRETED
 from tilewise_kernels.llvm.language import COUNTERS, Code, Target
 
 P = ParamSpec("P")
-Call: TypeAlias = tuple[int, tuple[int, ...]]  # a kernel's address, and its arguments
+Call: TypeAlias = tuple["Kernel", tuple[int, ...]]
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -54,16 +54,16 @@ class Kernel:
             passes.run(module.get_function("run"), llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
             self._engine = llvm.create_mcjit_compiler(module, machine)  # it owns the machine code
             self._engine.finalize_object()
-            self._address = self._engine.get_function_address("run")
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+            self.address = self._engine.get_function_address("run")
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def __call__(self, threads: int, *arguments: int) -> None:
         if (calls := _recorded.get()) is not None:
-            calls.append((self._address, arguments))
+            calls.append((self, arguments))
             return
         frame = array("q", (0,) * COUNTERS + arguments)
         if threads > 1 and (pool := _openmp()):
-            pool.GOMP_parallel(self._address, frame.buffer_info()[0], threads, 0)
+            pool.GOMP_parallel(self.address, frame.buffer_info()[0], threads, 0)
         else:
             self._run(frame.buffer_info()[0])
 

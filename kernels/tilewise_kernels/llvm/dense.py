@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler
-from tilewise_kernels.llvm.functions import activated, multiply_units
+from tilewise_kernels.llvm.functions import activated, multiply_units, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _BLOCK = 96  # rows that a thread copies together, and then runs over one panel after another
@@ -35,7 +35,7 @@ class Product:
         padded = F.pad(weight, (0, self._padding, 0, spare)) if self._padding or spare else weight.contiguous()
         units = padded.view(torch.int32).unflatten(0, (-1, panel))
         self._panels = units.transpose(1, 2).contiguous()  # [panels, units of inputs, outputs]
-        self._bias = torch.zeros(len(padded)) if bias is None else F.pad(bias.detach().float(), (0, spare))
+        self._bias = F.pad((weight.new_zeros(len(weight)) if bias is None else bias.detach()).float(), (0, spare))
 
     def __call__(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         """`activation` is one of `FUSED`, or None."""
@@ -95,11 +95,11 @@ def _product(code: Code, dtype: torch.dtype, activation: str | None) -> None:
                         y = (tile.sums + row * tile.width).load(tile.width) + (bias + left).load(tile.width)
                         y, place = activated(y, activation, dtype), (top + row) * outputs + left
                         with code.when(width.equals(tile.width)):
-                            _store(code, y, out, residual, place)
+                            store_sum(y, residual, out, place)
                         with code.when(width < tile.width):
                             edge.store(y)
                             for column in code.range(width):
-                                _store(code, (edge + column).load(), out, residual, place + column)
+                                store_sum((edge + column).load(), residual, out, place + column)
 
 
 def _share(total: Value, parts: Value, index: Value) -> tuple[Value, Value]:
@@ -137,10 +137,3 @@ class _Tile:
                         total.set(multiply_units(total.get(), weight, unit, self.dtype))
         for index, total in enumerate(total for totals in sums for total in totals):
             (self.sums + index * lanes).store(total.get())
-
-
-def _store(code: Code, y: Value, out: Pointer, residual: Pointer, place: Value) -> None:
-    result = Variable(y)
-    with code.when(residual.given()):
-        result.set(y + (residual + place).load(y.lanes))
-    (out + place).store(result.get())

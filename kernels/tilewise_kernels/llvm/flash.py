@@ -53,7 +53,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, tables: Ten
     [blocks, block_size, kv_heads, head_dim] and it is causal.
     """
     _, heads, head_dim = q.shape
-    scratch = torch.empty(plan.threads, 2 * plan.context * head_dim, dtype=torch.float32)
+    scratch = q.new_empty((plan.threads, 2 * plan.context * head_dim), dtype=torch.float32)
     block_size, blocks = (0, 0) if tables is None else (k.shape[1], tables.data_ptr())
     _flash(q.dtype, heads, k.shape[-2], head_dim, block_size)(
         plan.threads,

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from tilewise_kernels.llvm.language import Code, Pointer, Value
+from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 # The activations of the form `x * sigmoid(x * (a + b * x**2))`, as `(a, b)`.
 _TANH = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
@@ -47,6 +47,14 @@ def activated(y: Value, activation: str | None, dtype: torch.dtype) -> Value:
     linear, cubic = (-math.log2(math.e) * factor for factor in FUSED[activation])
     exponent = y * (y * y * cubic + linear) if cubic else y * linear
     return y / (exp2(exponent, dtype) + 1)
+
+
+def store_sum(y: Value, residual: Pointer, out: Pointer, place: Value) -> None:
+    """`residual` may be null."""
+    result = Variable(y)
+    with y.code.when(residual.given()):
+        result.set(y + (residual + place).load(y.lanes))
+    (out + place).store(result.get())
 
 
 def multiply_pairs(total: Value, left: Value, right: Value) -> Value:

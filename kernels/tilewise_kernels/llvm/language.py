@@ -236,7 +236,7 @@ class Code:
     def heap(self, length: Value) -> Iterator[Pointer]:
         """float32 memory of the thread's own, too large for its stack."""
         line = self.constant(64, "i64")
-        memory = Pointer(self.call(self._frame.address, "aligned_alloc", line, length * 4), torch.float32)
+        memory = Pointer(self.call(self._frame.address, "aligned_alloc", line, (length + 15) // 16 * 64), torch.float32)
         yield memory
         self.declarations.add("declare void @free(ptr)")
         self.lines.append(f"call void @free({memory.address})")

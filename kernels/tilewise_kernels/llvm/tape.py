@@ -29,9 +29,10 @@ class Tape:
         """No kernel runs. Whatever else than `inputs` the work reads must outlive the tape."""
         with recording() as calls, _Workspace() as self._workspace:
             self._result = work()
+        self._calls = calls  # a kernel that two threads compiled at once may have no other owner
         self._frames = np.zeros((len(calls), _FRAME), np.int64)
-        for frame, (address, arguments) in zip(self._frames, calls, strict=True):
-            frame[COUNTERS : COUNTERS + len(arguments)], frame[-1] = arguments, address
+        for frame, (called, arguments) in zip(self._frames, calls, strict=True):
+            frame[COUNTERS : COUNTERS + len(arguments)], frame[-1] = arguments, called.address
         if (self._frames[:, COUNTERS] != len(self._result)).any():
             raise NotRecordable("a kernel takes other rows than the result has")
         if any(((self._frames > x.data_ptr()) & (self._frames < x.data_ptr() + x.nbytes)).any() for x in inputs):
@@ -62,13 +63,14 @@ class _Workspace(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self._owned: list[Tensor] = []
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by bytes
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in (Tensor.new_empty, torch.empty_like):
+        if function in (Tensor.new_empty, torch.empty_like) and len(args) <= 2:
             return self._empty(args[1] if args[1:] else args[0].shape, kwargs.get("dtype", args[0].dtype))
         if function.__name__ not in _HARMLESS:
             raise NotRecordable(f"it calls {function.__name__}")
@@ -81,7 +83,10 @@ class _Workspace(TorchFunctionMode):
         """Memory serves again once its tensor and all views of it are gone, so it stays in the processor's cache."""
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size]
-        memory = free.pop() if free else torch.empty(size, dtype=torch.uint8)
+        if not free:
+            self._owned.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
+            free.append(self._owned[-1])
+        memory = free.pop()
         lease = memory.numpy()
         weakref.finalize(lease, free.append, memory)
         return torch.from_numpy(lease).view(dtype).view(shape)

@@ -101,7 +101,8 @@ def rotate_and_attend(
     if batch.step and (fused := _kernel("rotate_and_store", cache, heads)):
         q = fused(qk, rotation, v, cache.keys[layer], cache.values[layer], batch.step.plan)
         return _attend(q, cache, layer, batch)
-    if batch.compiled and qk.stride()[1:] == v.stride()[1:] == (cache.head_dim, 1):
+    alike = qk.dtype == v.dtype == rotation.cos.dtype == cache.dtype
+    if batch.compiled and alike and qk.stride()[1:] == v.stride()[1:] == (cache.head_dim, 1):
         turn = (rotation.cos, rotation.sin)
         q = rotate_and_store(qk, v, turn, cache.keys[layer], cache.values[layer], batch.slots)
         return _attend(q, cache, layer, batch)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
 from tilewise_kernels.llvm.functions import multiply_pairs
@@ -52,7 +53,7 @@ class Pairs(Floats):
             levels = super().decode(words, zeros)
             return [low >> 16 | high for low, high in zip(levels[::2], levels[1::2], strict=True)]
         code, table = words.code, self.coding.table
-        bits = torch.tensor(table * 2 or range(-16, 16), dtype=torch.bfloat16).view(torch.int16).tolist()
+        bits = ((np.array(table * 2 or range(-16, 16), np.float32).view(np.int32) + 0x8000) >> 16).tolist()
         entries = code.vector(bits, "i16")
         offsets = (code.constant(16, "i32") - zeros) * 0x10001
         indices = [words >> shift if table else (words >> shift & 0xF000F) + offsets for shift in SHIFTS[4][::2]]

@@ -22,7 +22,7 @@ class TiledProduct:
         machine = target()
         self._outputs, self._inputs = matrix.codes.shape
         self._dtype = dtype if dtype in DTYPES else torch.float32
-        self._tile = tile = machine.lanes * machine.registers // 8
+        self._panel = panel = machine.lanes * machine.registers // 8
         self._most_together = 6 if machine.lanes == 16 else 4
         self._arithmetic = _arithmetic(matrix, self._dtype)
         self._scale_dtype, self._rounds = matrix.scales.dtype, isinstance(self._arithmetic, Quads)
@@ -30,11 +30,11 @@ class TiledProduct:
 
         columns, spans = _spans(matrix.groups, len(SHIFTS[matrix.coding.bits]))
         self._width = len(columns)
-        self._columns = None if columns.equal(torch.arange(self._inputs)) else columns
+        self._columns = None if columns.equal(torch.arange(self._inputs, device="cpu")) else columns
         codes = matrix.codes if self._columns is None else F.pad(matrix.codes, (0, 1))[:, columns]
-        bias = torch.zeros(self._outputs) if bias is None else bias.float()
+        bias = (codes.new_zeros(self._outputs) if bias is None else bias).float()
         parts = (_words(codes, matrix.coding.bits), matrix.zeros, bias[:, None], matrix.scales)
-        self._tensors = (*(_by_tile(part, tile) for part in parts), spans)
+        self._tensors = (*(_by_panel(part, panel) for part in parts), spans)
         self._sizes = (len(spans), self._width, matrix.scales.shape[1], self._outputs)
         self.nbytes = sum(tensor.nbytes for tensor in (*self._tensors, self._columns) if tensor is not None)
 
@@ -49,13 +49,13 @@ class TiledProduct:
         out, rows = x.new_empty((*leading, self._outputs)), math.prod(leading)
         if residual is not None and (residual.shape != out.shape or residual.dtype != out.dtype):
             return self(x, activation) + residual
-        added = out if residual is None else residual.contiguous()
+        added = None if residual is None else residual.contiguous()
         x = x.contiguous() if self._columns is None else F.pad(x, (0, 1)).index_select(-1, self._columns).contiguous()
         x, factors = self._round(x, rows) if self._rounds else (x, x)
         self._kernel(min(rows, 2 * self._most_together), activation)(
             threads_for(rows * self._width * self._outputs // 4),
             rows,
-            *(x.data_ptr(), factors.data_ptr(), out.data_ptr(), added.data_ptr(), residual is not None),
+            *(x.data_ptr(), factors.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
             *map(Tensor.data_ptr, self._tensors),
             *self._sizes,
         )
@@ -65,8 +65,8 @@ class TiledProduct:
         """Rows that do not all fit in the registers go in two equal bunches, or in full ones."""
         if (rows, activation) not in self._kernels:
             many = rows > self._most_together
-            together, last = (rows + 1) // 2 if many else max(rows, 1), (self._outputs - 1) % self._tile + 1
-            sizes = (self._dtype, self._scale_dtype, self._tile, last, together, many and not self._rounds)
+            together, last = (rows + 1) // 2 if many else max(rows, 1), (self._outputs - 1) % self._panel + 1
+            sizes = (self._dtype, self._scale_dtype, self._panel, last, together, many and not self._rounds)
             self._kernels[rows, activation] = tiled.product(self._arithmetic, *sizes, activation)
         return self._kernels[rows, activation]
 
@@ -101,7 +101,7 @@ def _spans(groups: Tensor, per_word: int) -> tuple[Tensor, Tensor]:
             columns.append(F.pad(piece, (0, -len(piece) % per_word), value=len(groups)))
             spans.append((first, len(columns[-1]) // per_word, group))
             first += spans[-1][1]
-    return torch.cat(columns), torch.tensor(spans)
+    return torch.cat(columns), groups.new_tensor(spans)
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:  # int32 [out, words]
@@ -111,5 +111,5 @@ def _words(codes: Tensor, bits: int) -> Tensor:  # int32 [out, words]
     return codes.flatten().view(torch.int32).view(len(codes), -1)
 
 
-def _by_tile(values: Tensor, tile: int) -> Tensor:  # [out, columns] -> [tiles, columns, tile]
-    return F.pad(values, (0, 0, 0, -len(values) % tile)).unflatten(0, (-1, tile)).transpose(1, 2).contiguous()
+def _by_panel(values: Tensor, panel: int) -> Tensor:  # [out, columns] -> [panels, columns, panel]
+    return F.pad(values, (0, 0, 0, -len(values) % panel)).unflatten(0, (-1, panel)).transpose(1, 2).contiguous()

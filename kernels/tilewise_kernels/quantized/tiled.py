@@ -1,14 +1,16 @@
-"""The CPU's kernels. A tile is a few registers of outputs, and a span is a run of inputs that have one scale."""
+"""The CPU's kernels. A panel is a few registers of outputs, and a span is a run of inputs that have one scale."""
+
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from tilewise_kernels.llvm.compiler import kernel
-from tilewise_kernels.llvm.functions import activated
+from tilewise_kernels.llvm.functions import activated, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Quads
 
 SPAN = 128  # inputs at most
-BLOCK = 96  # rows whose sums stay in the first cache, beside one span of a tile
+BLOCK = 96  # rows whose sums stay in the first cache, beside one span of a panel
 
 
 @kernel
@@ -17,93 +19,102 @@ def product(
     arithmetic: Floats,
     dtype: torch.dtype,
     scale_dtype: torch.dtype,
-    tile: int,
-    last: int,  # outputs in the last tile
+    panel: int,
+    last: int,  # outputs in the last panel
     together: int,  # rows whose sums are in registers
     staged: bool,  # a span is decoded once, for all the rows of a block
     activation: str | None,
 ) -> None:
     rounded = isinstance(arithmetic, Quads)
     x, factors = code.tensor(torch.int8 if rounded else dtype), code.tensor(torch.float32)
-    out, residual, has_residual, rows = code.tensor(dtype), code.tensor(dtype), code.integer(), code.rows
+    out, residual = code.tensor(dtype), code.tensor(dtype)
     words, zeros, bias = code.tensor(torch.int32), code.tensor(torch.uint8), code.tensor(torch.float32)
     scales = code.tensor(torch.float32 if scale_dtype == torch.float32 else torch.bfloat16)
     spans, span_count, width, groups, outputs = code.tensor(torch.int64), *(code.integer() for _ in range(4))
+    span, panels = _Span(code, arithmetic, panel, staged), (outputs + panel - 1) // panel
+    totals = code.buffer((BLOCK + together) * panel)
 
-    lanes, per_word = arithmetic.lanes, len(SHIFTS[arithmetic.coding.bits])
-    steps, registers, tiles = per_word // arithmetic.inputs, range(0, tile, lanes), (outputs + tile - 1) // tile
-    totals = code.buffer((BLOCK + together) * tile)
-    stage = code.buffer(SPAN // arithmetic.inputs * tile, torch.int32)
-
-    def decoded(word: Pointer, offsets: list[Value]) -> list[tuple[Value, ...]]:
-        """By step, then by register."""
-        for at in range(0, tile, 16):
-            (word + (SPAN // 4 * tile + at)).prefetch()
-        return list(zip(*map(arithmetic.decode, ((word + at).load(lanes) for at in registers), offsets), strict=True))
-
-    for item in code.shared_range((rows + BLOCK - 1) // BLOCK * tiles):
-        own, top = item % tiles, item // tiles * BLOCK
-        height = (rows - top).at_most(BLOCK)
+    for item in code.shared_range((code.rows + BLOCK - 1) // BLOCK * panels):
+        own, top = item % panels, item // panels * BLOCK
+        height = (code.rows - top).at_most(BLOCK)
         for row in code.range(height + together - 1):
-            (totals + row * tile).store(code.constant(0, lanes=tile))
+            (totals + row * panel).store(code.constant(0, lanes=panel))
 
-        for span in code.range(span_count):
-            first, length, group = ((spans + (span * 3 + at)).load() for at in range(3))
-            here, at_group = words + (own * (width // per_word) + first) * tile, (own * groups + group) * tile
-            offsets = [(zeros + at_group + at).load(lanes).cast("zext", "i32") for at in registers]
-
-            if staged:
-                for word in code.range(length):
-                    for step, vectors in enumerate(decoded(here + word * tile, offsets)):
-                        for at, vector in zip(registers, vectors, strict=True):
-                            (stage + (word * steps + step) * tile + at).store(vector)
-
+        for index in code.range(span_count):
+            first, length, group = ((spans + (index * 3 + at)).load() for at in range(3))
+            at_group = (own * groups + group) * panel
+            span.begin(words + (own * (width // span.per_word) + first) * panel, length, zeros + at_group)
             for bunch in code.range(height, together):
-                indices = [(top + bunch + at).at_most(rows - 1) for at in range(together)]
-                inputs = [x + (index * width + first * per_word) for index in indices]
-                own_factors = [factors + (index * span_count + span) * 2 for index in indices]
-                if together > 2:  # the rows are too far apart for the processor to guess
-                    for pointer in inputs:
-                        for at in range(0, SPAN, 64 // x.dtype.itemsize):
-                            (pointer + width * together + at).prefetch()
+                rows = [(top + bunch + at).at_most(code.rows - 1) for at in range(together)]
+                own_factors = [factors + (row * span_count + index) * 2 for row in rows]
                 starts = [(each + 1).view(torch.int32).load() if rounded else code.constant(0) for each in own_factors]
-                sums = [[Variable(start.repeat(lanes)) for _ in registers] for start in starts]
-
-                for turn in code.range(length * steps if staged else length):
-                    weights = (
-                        [tuple((stage + turn * tile + at).load(lanes) for at in registers)]
-                        if staged
-                        else decoded(here + turn * tile, offsets)
-                    )
-                    for step, vectors in enumerate(weights):
-                        column = (turn * len(weights) + step) * arithmetic.inputs
-                        for pointer, own_sums in zip(inputs, sums, strict=True):
-                            for variable, vector in zip(own_sums, vectors, strict=True):
-                                variable.set(arithmetic.multiply(variable.get(), vector, pointer + column))
-
-                own_scales = [_scales(scales + at_group + at, scale_dtype, lanes) for at in registers]
+                sums = span.multiply([x + (row * width + first * span.per_word) for row in rows], starts, width)
+                own_scales = [_scales(scales + at_group + at, scale_dtype, arithmetic.lanes) for at in span.registers]
                 for offset, (own_sums, factor) in enumerate(zip(sums, own_factors, strict=True)):
-                    for at, variable, scale in zip(registers, own_sums, own_scales, strict=True):
-                        term = (
-                            variable.get().cast("sitofp", "float") * factor.load()
-                            if rounded
-                            else variable.get() * scale
-                        )
-                        total = totals + (bunch + offset) * tile + at
-                        total.store(total.load(lanes) + term)
+                    for at, term, scale in zip(span.registers, own_sums, own_scales, strict=True):
+                        scaled = term.cast("sitofp", "float") * factor.load() if rounded else term * scale
+                        total = totals + (bunch + offset) * panel + at
+                        total.store(total.load(term.lanes) + scaled)
 
         for row in code.range(height):
-            place = (top + row) * outputs + own * tile
-            y = (totals + row * tile).load(tile)
+            y = (totals + row * panel).load(panel)
             if rounded:  # its weights have one scale for all spans
-                y = y * _scales(scales + own * tile, scale_dtype, tile)
-            y = activated(y + (bias + own * tile).load(tile), activation, dtype)
-            for count, applies in [(tile, own < tiles - 1), (last, own.equals(tiles - 1))]:
+                y = y * _scales(scales + own * panel, scale_dtype, panel)
+            y = activated(y + (bias + own * panel).load(panel), activation, dtype)
+            for count, applies in [(panel, own < panels - 1), (last, own.equals(panels - 1))]:
                 with code.when(applies):
-                    result = Variable(y.pick(range(count)))
-                    with code.when(has_residual > 0):
-                        result.set(result.get() + (residual + place).load(count))
-                    (out + place).store(result.get())
+                    store_sum(y.pick(range(count)), residual, out, (top + row) * outputs + own * panel)
+
+
+class _Span:
+    """Writes the code that multiplies some rows by one span of a panel."""
+
+    def __init__(self, code: Code, arithmetic: Floats, panel: int, staged: bool) -> None:
+        self.code, self.arithmetic, self.panel, self.lanes = code, arithmetic, panel, arithmetic.lanes
+        self.registers, self.per_word = range(0, panel, self.lanes), len(SHIFTS[arithmetic.coding.bits])
+        self.steps = self.per_word // arithmetic.inputs  # of a word
+        self.stage = code.buffer(SPAN // arithmetic.inputs * panel, torch.int32) if staged else None
+
+    def begin(self, words: Pointer, length: Value, zeros: Pointer) -> None:
+        self.words, self.length = words, length
+        self.zeros = [(zeros + at).load(self.lanes).cast("zext", "i32") for at in self.registers]
+        if self.stage:
+            for word in self.code.range(length):
+                for step, vectors in enumerate(self._decoded(word)):
+                    for at, vector in zip(self.registers, vectors, strict=True):
+                        (self.stage + (word * self.steps + step) * self.panel + at).store(vector)
+
+    def multiply(self, rows: list[Pointer], starts: list[Value], stride: Value) -> list[list[Value]]:
+        """By row, then by register."""
+        if len(rows) > 2:  # the next rows are too far apart for the processor to guess
+            for row in rows:
+                for at in range(0, SPAN, 64 // row.dtype.itemsize):
+                    (row + stride * len(rows) + at).prefetch()
+        sums = [[Variable(start.repeat(self.lanes)) for _ in self.registers] for start in starts]
+        for column, vectors in self._weights():
+            for row, totals in zip(rows, sums, strict=True):
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.set(self.arithmetic.multiply(total.get(), vector, row + column))
+        return [[total.get() for total in totals] for totals in sums]
+
+    def _weights(self) -> Iterator[tuple[Value, Sequence[Value]]]:
+        """A loop over the steps: each one's first input, and its registers."""
+        if self.stage:
+            for step in self.code.range(self.length * self.steps):
+                staged = self.stage + step * self.panel
+                yield step * self.arithmetic.inputs, [(staged + at).load(self.lanes) for at in self.registers]
+        else:
+            for word in self.code.range(self.length):
+                for offset, vectors in enumerate(self._decoded(word)):
+                    yield (word * self.steps + offset) * self.arithmetic.inputs, vectors
+
+    def _decoded(self, word: Value) -> list[tuple[Value, ...]]:
+        """By step, then by register."""
+        here = self.words + word * self.panel
+        for at in range(0, self.panel, 16):
+            (here + (SPAN // 4 * self.panel + at)).prefetch()
+        loaded = ((here + at).load(self.lanes) for at in self.registers)
+        return list(zip(*map(self.arithmetic.decode, loaded, self.zeros), strict=True))
 
 
 @kernel
