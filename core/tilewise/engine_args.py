@@ -3,11 +3,14 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from tilewise.validation import explained, without_harmless
+
+if TYPE_CHECKING:
+    from tilewise.contract.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -121,6 +124,13 @@ class EngineArgs(BaseModel):
             fields = EngineArgs.model_fields
             unset = {name for name in fields.keys() - {"seed"} if options.get(name, ...) is None}
             super().__init__(**{k: v for k, v in without_harmless(options, HARMLESS).items() if k not in unset})
+
+    def checkpoint(self) -> "Checkpoint":
+        from tilewise.contract.checkpoint import Checkpoint  # it imports transformers, which parsing flags must not
+
+        return Checkpoint.open(
+            self.model, revision=self.revision, tokenizer=self.tokenizer, download_dir=self.download_dir
+        )
 
     @field_validator("max_model_len", "max_num_batched_tokens", mode="before")
     @classmethod

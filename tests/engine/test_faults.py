@@ -127,6 +127,21 @@ def test_rows_that_overflow_spoil_neither_their_batch_nor_their_blocks(fresh, pl
         assert_same(others, run(plain, mixed(), params))
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("together", [False, True])
+def test_rows_that_overflow_fail_none_that_share_the_text_before_them(start, plain, monkeypatch, overlap, together):
+    monkeypatch.setattr(Runner, "take_embeddings", lambda *arguments: torch.full((4, WIDTH), torch.inf))
+    llm, opening = start(async_scheduling=overlap), "You are a helpful assistant. Be concise. " * 2
+    poison = prompt(torch.zeros(4, WIDTH)) | {"prompt": f"{opening}<image>?"}
+    others = [f"{opening}Why?", f"{opening}How?"]
+    for _ in range(2):
+        error, *outputs = run(llm, [poison, *others * together], return_exceptions=True)
+        assert "overflows" in str(error)
+        assert_same(outputs or run(llm, others), run(plain, others))
+        llm.reset_prefix_cache()
+    assert llm.stats().used_blocks == 0
+
+
 def test_a_file_that_changes_fails_its_own_request_and_not_an_equal_image(fresh, plain, tmp_path, monkeypatch):
     path = tmp_path / "a.png"
     testing.picture((40, 40)).save(path)

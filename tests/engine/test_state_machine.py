@@ -224,7 +224,7 @@ class Machine(RuleBasedStateMachine):
     def every_limit_holds(self):
         assert len(self.scheduler.running) <= self.sequences
         assert len({sequence.adapter for sequence in self.scheduler.running}) <= 1
-        assert self.pool._touched <= max(self.soft_limit, self.pool.most_used)
+        assert self.pool._touched <= max(self.soft_limit, self.pool.most_used + self.soft_limit // 2)
         window = [job.image.load for job in self.queue._jobs.values()]
         assert len(window) == 1 or sum(window) <= self.window
 

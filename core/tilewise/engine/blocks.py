@@ -16,8 +16,8 @@ class BlockPool:
     """A block gets its key as soon as its tokens are known, so requests in flight share it before it is filled."""
 
     def __init__(self, capacity: int, block_size: int, soft_limit: int) -> None:
-        """Beyond `soft_limit` blocks, it forgets the content of an idle one before it takes one that was never used."""
-        self.capacity, self.block_size, self._soft_limit = capacity, block_size, min(soft_limit, capacity)
+        """Beyond `soft_limit`, idle blocks are used again before fresh ones, until half as many are left idle."""
+        self.capacity, self.block_size, self._soft_limit = capacity, block_size, soft_limit
         self.used = 0
         self._by_key: dict[bytes, Block] = {}
         self._idle: OrderedDict[Block, None] = OrderedDict()  # least recently used first
@@ -35,9 +35,15 @@ class BlockPool:
         if block.key is None and self._by_key.setdefault(key, block) is block:
             block.key = key
 
+    def forget(self, block: Block) -> None:
+        if block.key is not None:
+            del self._by_key[block.key]
+        block.key = None
+
     def allocate(self) -> Block:
         """One must be `free`."""
-        if not self._empty and self._idle and self._touched >= self._soft_limit:
+        spare = self._touched >= self._soft_limit and len(self._idle) > self._soft_limit // 2
+        if not self._empty and (spare or self._touched == self.capacity):
             self._discard(self._idle.popitem(last=False)[0])
         elif not self._empty:
             self._empty.append(self._touched)
@@ -62,6 +68,5 @@ class BlockPool:
             self._idle[block] = None
 
     def _discard(self, block: Block) -> None:
-        if block.key is not None:
-            del self._by_key[block.key]
+        self.forget(block)
         self._empty.append(block.id)

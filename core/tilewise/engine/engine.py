@@ -143,13 +143,12 @@ class Engine:
 
     def step(self) -> list[tuple[str, Result]]:
         """Raises only if the device is lost. If all work waits for images to be cut, so does this."""
-        tiles_before = self._stats.tiles_encoded
+        tiles_before, preemptions_before = self._stats.tiles_encoded, self._scheduler.preemptions
         self._scheduler.admit()
         self._advance_images()
         self._draft()
         encoded = self._stats.tiles_encoded > tiles_before
         chunks = self._scheduler.schedule(self._images.ready, self._prompt_budget(encoded))
-        self._stats.preemptions += self._scheduler.preempted
         idle = not (chunks or self._drawn or self._results or encoded)
 
         launched: list[_Launched] = []
@@ -164,6 +163,7 @@ class Engine:
             self.wake.wait()
             self.wake.clear()
         self._stats.steps += not idle
+        self._stats.preemptions += self._scheduler.preemptions - preemptions_before
         results, self._results = self._results, []
         return results
 
@@ -182,9 +182,10 @@ class Engine:
                 self._results.append((self._to_embed.pop(image), ImageEmbeddings(rows, image.source.size)))
 
     def _prompt_budget(self, encoded: bool) -> int:
-        """Beside streams. Those that have waited for the last tiles need not wait for a prompt in the same step."""
+        """How many tokens of prompts a stream may wait for in this step."""
         if not encoded or self.limits.tokens_after_tiles is None:
             return self.limits.tokens
+        # After the last tiles, prompts can have the next step to themselves.
         return self.limits.tokens_after_tiles if self._images.unfinished else 0
 
     def _draft(self) -> None:
@@ -207,7 +208,8 @@ class Engine:
 
     def _draw_all(self, by_row: dict[int, Chunk[Generation]], logits: Tensor) -> None:
         """Draws a token for each chunk, and one more from the next row for as long as its guesses come true."""
-        while by_row := {row: chunk for row, chunk in by_row.items() if not chunk.sequence.finished}:
+        running = self._scheduler.running
+        while by_row := {row: chunk for row, chunk in by_row.items() if chunk.sequence in running}:
             for (_, chunk), error in isolate(partial(self._draw, logits), list(by_row.items())):
                 self._fail(chunk.sequence.request_id, error)
             if self.limits.overlap:
@@ -232,10 +234,23 @@ class Engine:
                 if generation.finished:
                     continue
                 if scored is None:
-                    self._fail(generation.request_id, InputError(_NOTHING_TO_DRAW))
+                    self._distrust(generation)
                 else:
                     self._stats.generated_tokens += 1
                     self._report(generation, generation.accept(scored))
+
+    def _distrust(self, generation: Generation) -> None:
+        """Its logits are not finite. Attention spreads a NaN to earlier tokens of a chunk, which others may share.
+
+        So its blocks leave the cache, and if another may have filled them, it gets one more try with its own.
+        """
+        for block in generation.blocks:
+            self._scheduler.pool.forget(block)
+        if generation.reads_cache and (generation.cached or generation.preempted):
+            generation.start_over()
+            self._scheduler.preempt(generation)
+        else:
+            self._fail(generation.request_id, InputError(_NOTHING_TO_DRAW))
 
     def _report(self, generation: Generation, delta: CompletionOutput) -> None:
         request, siblings = generation.request, self._requests[generation.request_id]

@@ -90,7 +90,7 @@ class Generation(Sequence):
     def confirm(self, chunk: Chunk["Generation"]) -> Chunk["Generation"] | None:
         """The chunk's first guessed token as a chunk of its own, if it is the one that was just drawn."""
         draft, self.draft = self.draft, []
-        if not chunk.drafted or self.finished or self.tokens[-1] != draft[0]:
+        if not (chunk.drafted and draft) or self.finished or self.tokens[-1] != draft[0]:
             return None
         self.draft = draft[1:]
         return Chunk(self, chunk.end, chunk.end + 1, chunk.drafted - 1)
@@ -131,6 +131,10 @@ class Generation(Sequence):
         self.finished = delta.finished()
         delta.text = self._detokenizer.release(final=self.finished)
         return delta
+
+    def start_over(self) -> None:
+        """Drops the draw that is under way, and shares no other's blocks from now on."""
+        self.reads_cache, self.pending, self.pending_token, self.draft = False, False, None, []
 
     def abort(self) -> CompletionOutput:
         self.finished = True

@@ -20,6 +20,7 @@ from tilewise.runner.runner import SCORED_AT_ONCE, Runner
 from tilewise.sampling_params import SamplingParams
 
 _SLACK = 2**28  # for the kernels' workspaces, which grow with the context up to a bound, and for fragmentation
+_SMALLER = "if memory ran out, lower max_num_batched_patches or max_num_batched_tokens"
 _COSTLIEST = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=0)
 
 
@@ -61,7 +62,7 @@ def profile_step(spec: ModelSpec, intake: Intake, runner: Runner, limits: Limits
             while engine.busy:
                 for _, result in engine.step():
                     if isinstance(result, RequestError):
-                        raise RuntimeError(f"the profiling run failed: {result}") from result
+                        raise RuntimeError(f"the profiling run failed: {result}; {_SMALLER}") from result
 
     peak = memory.peak_during(runner.device, serve)
     runner.allocate(1, limits.block_size)

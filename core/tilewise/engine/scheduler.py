@@ -34,7 +34,7 @@ class Scheduler(Generic[S]):
         self.pool = pool
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}  # oldest first
-        self.preempted = 0  # by the last `schedule`
+        self.preemptions = 0
         self._held_up: S | None = None
         self._held_up_by: set[S] = set()
         self._max_sequences, self._token_budget, self._prefix_caching = max_sequences, token_budget, prefix_caching
@@ -49,6 +49,14 @@ class Scheduler(Generic[S]):
         for block in reversed(sequence.blocks):  # so that a prefix outlives its continuations in the cache
             self.pool.release(block)
         sequence.blocks, sequence.table, sequence.computed = [], [], 0
+
+    def preempt(self, sequence: S) -> None:
+        """It is the next to be admitted, and is then computed again."""
+        self.remove(sequence)
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
+        sequence.preempted = True
+        self.preemptions += 1
 
     def admit(self) -> None:
         passed = 0
@@ -85,7 +93,6 @@ class Scheduler(Generic[S]):
         """
         chunks: list[Chunk[S]] = []
         prefills: list[S] = []
-        self.preempted = 0
         for sequence in list(self.running):
             start, length = sequence.computed, sequence.length
             if sequence not in self.running or length >= sequence.max_length:
@@ -179,11 +186,7 @@ class Scheduler(Generic[S]):
                 sequence.attach(self.pool.allocate())
                 continue
             victim = next(reversed(self.running))
-            self.remove(victim)
-            victim.preempted = True
-            self.add(victim)
-            self.waiting.move_to_end(victim, last=False)
-            self.preempted += 1
+            self.preempt(victim)
             if victim is sequence:
                 return False
         return True

@@ -22,7 +22,7 @@ class Sequence:
     spans: tuple[Span, ...]
     salt: bytes
     max_length: int
-    reads_cache: bool = True  # False where each prompt position must be computed, for its log-probability
+    reads_cache: bool = True  # False where it must compute each position itself, as for its log-probability
     adapter: bytes | None = None
 
     prompt_length: int = field(init=False)

@@ -25,9 +25,7 @@ _WINDOW_ROWS = 2**16
 @collector_paused()  # importing transformers makes many objects and no garbage; searching them slows the start
 def open_model(args: EngineArgs) -> tuple[Checkpoint, ModelSpec, Intake]:
     """All that needs no weights."""
-    checkpoint = Checkpoint.open(
-        args.model, revision=args.revision, tokenizer=args.tokenizer, download_dir=args.download_dir
-    )
+    checkpoint = args.checkpoint()
     spec = registry().claim(checkpoint)
     context = args.max_model_len or spec.decoder.default_context
     if context > spec.decoder.max_context:
@@ -90,14 +88,15 @@ def _adapter_bytes(args: EngineArgs, runner: Runner) -> int:
 
 def _fit(args: EngineArgs, runner: Runner, limits: Limits, context: int, step_bytes: int) -> Limits:
     """Gives the KV cache what the rest leaves."""
-    block_bytes, on_cpu = runner.block_bytes, runner.device.type == "cpu"
+    block_bytes = runner.block_bytes
     room = runner.usable_memory(args.gpu_memory_utilization) - step_bytes - _adapter_bytes(args, runner)
     room -= runner.graph_bytes
     image_cache_bytes = min(limits.image_cache_bytes, max(0, room // 4))
     blocks = max(0, args.kv_cache_memory_bytes or room - image_cache_bytes) // block_bytes
     per_context = -(-context // limits.block_size)
     # On a CPU, a block that was never used takes no memory, so few are taken for the sake of the prefix cache.
-    soft_blocks = max(runner.weight_bytes // 3 // block_bytes, per_context) if on_cpu else blocks
+    frugal = runner.device.type == "cpu" and not args.kv_cache_memory_bytes
+    soft_blocks = max(runner.weight_bytes // 3 // block_bytes, per_context) if frugal else blocks
     blocks = args.num_gpu_blocks_override or min(blocks, limits.sequences * (per_context + 1) + soft_blocks)
 
     where = (

@@ -110,9 +110,8 @@ class ViT(nn.Module):
 def bucketed_positions(grid: Grid, side: int) -> Tensor:  # [patches]
     """NaViT's rows in a `side` by `side` position table. Models were trained with its float32 rounding."""
     boundaries = torch.arange(1 / side, 1.0, 1 / side, dtype=torch.float32)
-    rows, columns = (
-        torch.bucketize(torch.arange(n) * (1 / torch.tensor(n).float()), boundaries, right=True) for n in grid
-    )
+    fractions = (torch.arange(n) * (1 / torch.tensor(n).float()) for n in grid)
+    rows, columns = (torch.bucketize(each, boundaries, right=True) for each in fractions)
     return (rows[:, None] * side + columns).flatten()
 
 

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 
 from tilewise.child import Child
-from tilewise.contract.checkpoint import Checkpoint
 from tilewise.contract.errors import EngineDeadError
 from tilewise.engine_args import EngineArgs
 from tilewise.plugins import Hooks, registry
@@ -134,9 +133,7 @@ def _serve(
     try:
         make_current(device)
         registry().adopt(hooks)
-        checkpoint = Checkpoint.open(
-            args.model, revision=args.revision, tokenizer=args.tokenizer, download_dir=args.download_dir
-        )
+        checkpoint = args.checkpoint()
         shard = Shard(checkpoint, registry().claim(checkpoint), args, context, device, group)
     except Exception as error:
         store.set(f"loaded/{index}", f"{type(error).__name__}: {error}")

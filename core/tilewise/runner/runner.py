@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from tilewise.contract.checkpoint import Checkpoint
 from tilewise.contract.errors import EngineDeadError, InputError
 from tilewise.contract.jagged import Jagged
 from tilewise.contract.plan import ImageEmbeddings, ImagePlan
-from tilewise.contract.spec import ModelSpec
+from tilewise.contract.spec import ModelSpec, VisionModel
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
 from tilewise.runner.device import choose_device, make_current, upload
@@ -78,17 +79,16 @@ class Runner:
 
     @torch.inference_mode()
     def arrange(self, features: Sequence[Tensor], plan: ImagePlan, adapter: Adapter | None = None) -> Tensor:
-        self._use_here(adapter)
-        rows, planned = self._shard.model.vision.arrange(Jagged.of(features), plan), [plan.rows, self.config.row_width]
+        rows, planned = self._vision(adapter).arrange(Jagged.of(features), plan), [plan.rows, self.config.row_width]
         if list(rows.shape) != planned:
             raise ValueError(f"the plugin arranged {list(rows.shape)}, but planned {planned}")
         return rows
 
     @torch.inference_mode()
     def take_embeddings(self, item: ImageEmbeddings, adapter: Adapter | None = None) -> Tensor:
-        self._use_here(adapter)
+        vision = self._vision(adapter)
         values = upload(item.values.flatten(0, -2), self.device, self.dtype)
-        return values if values.shape[1] == self.config.row_width else self._shard.model.vision.project(values)
+        return values if values.shape[1] == self.config.row_width else vision.project(values)
 
     @torch.inference_mode()
     def forward(self, pieces: Sequence[Piece]) -> tuple[Tensor, dict[int, dict[int, Scored]]]:
@@ -162,10 +162,10 @@ class Runner:
             self._adapters[adapter.key] = None
             self._adapters.move_to_end(adapter.key)
 
-    def _use_here(self, adapter: Adapter | None) -> None:
+    def _vision(self, adapter: Adapter | None) -> VisionModel[Any]:
         make_current(self.device)
         self._load([adapter])
-        self._shard.adapters.rows = {adapter.key: slice(None)} if adapter else {}
+        return self._shard.vision(_key(adapter))
 
 
 def _key(adapter: Adapter | None) -> bytes | None:

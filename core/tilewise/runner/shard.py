@@ -13,7 +13,7 @@ from tilewise.contract.checkpoint import Checkpoint
 from tilewise.contract.errors import RequestError
 from tilewise.contract.geometry import Size
 from tilewise.contract.jagged import Jagged, Tiles
-from tilewise.contract.spec import ModelSpec
+from tilewise.contract.spec import ModelSpec, VisionModel
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
 from tilewise.layers.decoder import ImageRows
@@ -115,11 +115,15 @@ class Shard:
             del self.adapters.updates[evicted]
         return next(filter(None, self._gather(self._attempt(load), lambda _: None)), None)
 
+    def vision(self, adapter: bytes | None) -> VisionModel[Any]:
+        """With this adapter applied, until the next call of any method."""
+        self.adapters.rows = {adapter: slice(None)} if adapter else {}
+        return self.model.vision
+
     @torch.inference_mode()
     def encode(self, pixels: Sequence[NDArray[np.generic]], adapter: bytes | None) -> list[Jagged | Exception | None]:
         """Each rank encodes the tiles that it is given, if any. Rank 0 gets the features of all."""
-        self.adapters.rows = {adapter: slice(None)} if adapter else {}
-        own = self._attempt(lambda: self._encode(pixels) if pixels else None)
+        own = self._attempt(lambda: self._encode(pixels, adapter) if pixels else None)
         layouts = self._gather(own, lambda features: features and (features.values.shape, features.offsets))
         if self.group.index > 0 and isinstance(own, Jagged):
             self.group.send(own.values, 0)
@@ -171,12 +175,12 @@ class Shard:
         with any_shape_attention(self.device):
             return self.model.decoder(ids, positions, images, self._cache, paged)
 
-    def _encode(self, pixels: Sequence[NDArray[np.generic]]) -> Jagged:
-        size = self._spec.processor.patch_size
+    def _encode(self, pixels: Sequence[NDArray[np.generic]], adapter: bytes | None) -> Jagged:
+        vision, size = self.vision(adapter), self._spec.processor.patch_size
         on_device = (upload(tile, self.device, tile.dtype) for tile in map(torch.from_numpy, pixels))
         patches = Jagged.of([kernels.patchify(tile, size, self._scale, self._shift, self.dtype) for tile in on_device])
         grids = tuple(Size(tile.shape[1], tile.shape[0]).grid(size) for tile in pixels)
-        encode = self._vision_graphs.run if self._vision_graphs and not self.adapters.rows else self.model.vision.encode
+        encode = self._vision_graphs.run if self._vision_graphs and not adapter else vision.encode
         with any_shape_attention(self.device):
             features = encode(Tiles(patches.values, patches.offsets, grids))
         if len(features) != len(pixels):
