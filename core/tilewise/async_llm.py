@@ -70,6 +70,8 @@ class AsyncLLM(Frontend):
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._streams:
             raise InputError(f"a request with the id {request_id!r} is already running")
+        if isinstance(prompt, Request) and (sampling_params or lora_request):
+            raise InputError("a prepared request has its sampling_params and lora_request; give them to prepare")
         stream = self._streams[request_id] = _Stream()
         try:
             request = (

@@ -4,6 +4,8 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, overload
@@ -151,7 +153,8 @@ class LLM(Frontend):
         """Encodes each image as if it were alone in a prompt. Each result is accepted wherever an image is."""
         items = images if isinstance(images, list | tuple) else [images]
         tasks = [partial(self.intake.image, item, mm_processor_kwargs, lora_request) for item in items]
-        return self._run(tasks, use_tqdm, return_exceptions)
+        results, options = self._run(tasks, use_tqdm, return_exceptions), deepcopy(mm_processor_kwargs)
+        return [replace(each, options=options) if isinstance(each, ImageEmbeddings) else each for each in results]
 
     def stats(self) -> Stats:
         return self._engine.stats()

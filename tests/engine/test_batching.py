@@ -150,6 +150,12 @@ def test_embeddings_stand_in_for_their_images_in_any_mix(fresh, plain):
     assert_same(run(fresh, prompts), run(plain, [prompt(*images)]) * 3)
 
 
+def test_embeddings_remember_the_options_that_they_were_made_with(fresh, plain):
+    image, options = testing.picture((90, 50)), {"size": {"longest_edge": 64}}
+    [embedded] = fresh.embed_images([image], mm_processor_kwargs=options, use_tqdm=False)
+    assert_same(run(fresh, [prompt(embedded)]), run(plain, [prompt(image, mm_processor_kwargs=options)]))
+
+
 def test_token_ids_are_taken_with_placeholders_or_already_expanded(fresh):
     text = prompt((90, 50), (8, 8))
     [expected] = run(fresh, [text])

@@ -106,6 +106,11 @@ def test_replicas_share_requests_give_the_same_answers_and_stop_together(tiny_fo
     async def scenario():
         assert_same(await asyncio.gather(*(last(one, greedy(99)) for one in mixed())), run(plain, mixed(), greedy(99)))
         assert all(stats.generated_tokens for stats in llm._host._stats)
+        scoring = greedy(9, prompt_logprobs=1, n=2, temperature=1, seed=0)
+        scores = (await last("a b c", scoring)).prompt_logprobs
+        assert [*map(set, scores[1:])] == [*map(set, run(plain, "a b c", scoring)[0].prompt_logprobs[1:])]
+        with pytest.raises(InputError, match="give them to prepare"):
+            await last(await llm.prepare("a"), greedy())
         form = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes"]))
         assert (await last("a", form)).outputs[0].text == "yes"
         with pytest.raises(InputError, match="forbid"):

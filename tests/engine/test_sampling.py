@@ -111,6 +111,12 @@ def test_bad_words_are_never_completed(plain):
     assert "ab" not in answer(plain, "a", greedy(40, bad_words=["ab"], **letters)).text
 
 
+def test_a_bad_word_may_name_a_control_token(plain):
+    token = plain.get_tokenizer().convert_tokens_to_ids("<global-img>")
+    assert list(answer(plain, "a", greedy(1, logit_bias={token: 100})).token_ids) == [token]
+    assert list(answer(plain, "a", greedy(1, logit_bias={token: 100}, bad_words=["<global-img>"])).token_ids) != [token]
+
+
 def test_a_bad_word_that_the_model_has_no_token_for_bans_nothing_of_anothers(start, tmp_path):
     llm = start(model=tiny.save(tmp_path, vocab_size=65, pad_token_id=0))  # "b" is token 65: the next row's first
     ids = {"prompt_token_ids": [1, 2]}

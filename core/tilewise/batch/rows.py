@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from tilewise.intake.images import is_data_url
 from tilewise.server.errors import ApiError
 
 Json: TypeAlias = dict[str, Any]
@@ -38,7 +39,7 @@ class Question(Row):
     prompt: str | None = None
 
     def head(self) -> Json:
-        names = [name if isinstance(name, str) and name[:5].lower() != "data:" else None for name in self.images]
+        names = [name if isinstance(name, str) and not is_data_url(name) else None for name in self.images]
         return super().head() | {"images": names}
 
 

@@ -8,7 +8,7 @@ from tilewise.contract import ImagePlan, ModelSpec, Size, Slot
 from tilewise.engine.profiling import estimate_step
 from tilewise.engine.startup import GIB, open_model, step_limits
 from tilewise.engine_args import EngineArgs
-from tilewise.intake.images import ImageSource
+from tilewise.intake.images import ImageSource, is_data_url
 from tilewise.intake.intake import Intake
 from tilewise.intake.tile_boxes import Box, tile_boxes
 from tilewise.runner.device import choose_device, choose_dtype
@@ -85,7 +85,7 @@ def inspect_images(args: EngineArgs, names: Sequence[str], sources: Sequence[Ima
     options, costs = intake.planner.options(None), []
     for index, (name, source) in enumerate(zip(names, sources, strict=True)):
         plan = spec.processor.plan(source.size, Slot(index, len(sources), options))
-        costs.append(_cost(f"image {index}" if name[:5].lower() == "data:" else name, source.size, plan, spec, intake))
+        costs.append(_cost(f"image {index}" if is_data_url(name) else name, source.size, plan, spec, intake))
     return Report(checkpoint.name, intake.context, costs)
 
 

@@ -1,7 +1,8 @@
 """The plan of an image, and what it is made from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,6 +69,7 @@ class ImageEmbeddings:
     values: Tensor  # [rows, width], or [tiles, rows of a tile, width]
     size: Size | None = None  # of the image, for families whose tokens spell out its grid
     grid: Grid | None = None  # of its patches, where a caller gives that in place of the size
+    options: Mapping[str, Any] | None = None  # the `mm_processor_kwargs` that it was encoded with
 
     @property
     def rows(self) -> int:

@@ -19,10 +19,10 @@ from tilewise.engine.engine import is_last
 from tilewise.engine.startup import open_model
 from tilewise.engine.stats import Stats
 from tilewise.engine_args import EngineArgs
-from tilewise.hosts.host import Host
+from tilewise.hosts.host import Deliver, Host
 from tilewise.hosts.thread import EngineThread
 from tilewise.intake.request import Request
-from tilewise.outputs import RequestOutput
+from tilewise.outputs import Logprob, RequestOutput
 from tilewise.plugins import Hooks, registry
 from tilewise.runner.device import choose_device
 
@@ -38,6 +38,7 @@ class Replicas(Host):
         self._connections: list[Connection] = []
         self._outbox: SimpleQueue[tuple[int, str, Request | None] | None] = SimpleQueue()
         self._placed: dict[str, tuple[int, Request]] = {}
+        self._scores: dict[str, list[dict[int, Logprob] | None] | None] = {}  # of prompts; a replica sends them once
         self._loads: Counter[int] = Counter()
         self._stats = [Stats()] * args.data_parallel_size
         try:
@@ -135,8 +136,12 @@ class Replicas(Host):
             index, request = self._placed[request_id]
             if isinstance(result, RequestOutput):
                 result.prompt, result.prompt_token_ids = request.prompt, request.tokens
+                result.prompt_logprobs = self._scores[request_id] = result.prompt_logprobs or self._scores.get(
+                    request_id
+                )
             if is_last(result):
                 del self._placed[request_id]
+                self._scores.pop(request_id, None)
                 self._loads[index] -= 1
             self._deliver(request_id, result)
 
@@ -158,18 +163,11 @@ def _serve(args: EngineArgs, hooks: Hooks, fd: int) -> None:
             batch.append(results.get(timeout=0.5))
             while True:
                 batch.append(results.get_nowait())
-        # The caller has the prompt, which would otherwise travel with every token.
-        slim = [
-            (i, replace(r, prompt=None, prompt_token_ids=[]) if isinstance(r, RequestOutput) else r) for i, r in batch
-        ]
         if not host.dead:
-            connection.send((slim, host.stats()))
+            connection.send((batch, host.stats()))
 
 
 def _take_requests(connection: Connection, host: Host, results: SimpleQueue[tuple[str, Any]]) -> None:
-    def deliver(request_id: str, result: object) -> None:
-        results.put((request_id, result))
-
     try:
         while True:
             request_id, request = connection.recv()
@@ -178,8 +176,24 @@ def _take_requests(connection: Connection, host: Host, results: SimpleQueue[tupl
                 continue
             if form := request.params.structured_outputs:
                 request = replace(request, guide=host.intake.grammars.compile(form))
-            host.add(request_id, request, partial(deliver, request_id))
+            host.add(request_id, request, _slimmed(request_id, results))
     except (EOFError, ConnectionError, EngineDeadError):
         pass
     finally:
         host.stop()
+
+
+def _slimmed(request_id: str, results: SimpleQueue[tuple[str, Any]]) -> Deliver:
+    """Leaves out what the caller has already, which would otherwise travel with every token."""
+    scored = False
+
+    def deliver(result: object) -> None:
+        nonlocal scored
+        if isinstance(result, RequestOutput):
+            # The prompt's scores are whole when its first answer begins.
+            due = not scored and any(completion.index == 0 for completion in result.outputs)
+            scores, scored = result.prompt_logprobs if due else None, scored or due
+            result = replace(result, prompt=None, prompt_token_ids=[], prompt_logprobs=scores)
+        results.put((request_id, result))
+
+    return deliver

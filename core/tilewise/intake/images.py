@@ -64,6 +64,10 @@ class ImageSource:
 _in_memory = weakref.WeakValueDictionary[bytes, ImageSource]()
 
 
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
 def open_image(item: object) -> ImageSource:
     """Measure and hash any `ImageInput` without decoding a file, or raise `InputError`."""
     with _as_input_error():
@@ -75,7 +79,7 @@ def open_image(item: object) -> ImageSource:
             case bytes() | bytearray() | memoryview():
                 formats.check_length(memoryview(item).nbytes)
                 return _from_bytes(bytes(item))
-            case str() if item[:5].lower() == "data:":
+            case str() if is_data_url(item):
                 return _from_bytes(_read_data_url(item))
             case str() if item[:8].lower() == "file:///":
                 return _from_path(url2pathname(urlsplit(item).path))

@@ -55,8 +55,7 @@ class Intake:
             params = self._checked(SamplingParams(**self.sampling_defaults) if params is None else params)
             parsed = self._render(prompt) if isinstance(prompt, Chat) else parse(prompt)
             scope = Scope.of(parsed.cache_salt, self._adapter(lora))
-            if (count := len(parsed.images)) > self.max_images:
-                raise InputError(f"{count} images, but the limit is {self.max_images}; raise limit_mm_per_prompt")
+            self.check_image_count(len(parsed.images))
             images = self.planner.plan(parsed.images, self.planner.options(parsed.options), scope)
             tokens, placed = self._place(self._tokenize(parsed, images), images)
             spellings = (ids for word in params.bad_words for ids in self.tokenizer.spellings(word))
@@ -77,6 +76,10 @@ class Intake:
         """An image to embed, planned as if it were alone in a prompt."""
         with _failing_alone():
             return self.planner.plan([item], self.planner.options(options), Scope.of(None, self._adapter(lora)))[0]
+
+    def check_image_count(self, count: int) -> None:
+        if count > self.max_images:
+            raise InputError(f"{count} images, but the limit is {self.max_images}; raise limit_mm_per_prompt")
 
     def _adapter(self, lora: LoRARequest | None) -> Adapter | None:
         if lora is not None and not self._args.enable_lora:
@@ -129,7 +132,10 @@ class Intake:
             else:
                 tokens.append(token)
         if max(tokens) >= self._vocabulary:
-            raise InputError(f"the prompt holds token {max(tokens)}, but the model has only {self._vocabulary} tokens")
+            raise InputError(
+                f"the prompt holds token {max(tokens)}, but the model has only {self._vocabulary} tokens; "
+                "pass the model's own tokenizer"
+            )
         return tokens, tuple(placed)
 
     def _check_length(self, length: int, of_images: int) -> None:

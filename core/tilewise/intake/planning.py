@@ -93,9 +93,15 @@ class Planner:
         source: ImageSource | ImageEmbeddings
         if isinstance(item, ImageEmbeddings):
             source, digest = embeddings.checked(item, self._widths)
+            if item.options:
+                asked = slot.options.model_dump(exclude_unset=True, by_alias=True)
+                slot = replace(slot, options=self.options({**asked, **item.options}))
             plan = self.processor.plan_embeddings(source, slot)
             if plan.rows != source.rows:
-                raise InputError(f"the embeddings have {source.rows} rows, but their image takes {plan.rows}")
+                raise InputError(
+                    f"the embeddings have {source.rows} rows, but their image takes {plan.rows}; "
+                    "give the size and the mm_processor_kwargs that they were made with"
+                )
         elif isinstance(item, LowDetail):
             source = open_once(item.image)
             choices = (slot, replace(slot, options=self.processor.low_detail or slot.options))

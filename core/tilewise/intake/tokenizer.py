@@ -72,9 +72,10 @@ class PromptTokenizer:
         return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
 
     def spellings(self, word: str) -> set[tuple[int, ...]]:
-        """A word's tokens at the start of a text and after a space."""
+        """A word's tokens at the start of a text and after a space, and the control token that it names."""
         encodings = self._backend.encode_batch_fast([word.lstrip(), f" {word.lstrip()}"], add_special_tokens=False)
-        return {tuple(encoding.ids) for encoding in encodings if encoding.ids}
+        named = {(id_,) for id_, token in self._added.items() if token.content == word.strip()}
+        return named | {tuple(encoding.ids) for encoding in encodings if encoding.ids}
 
     def has_text(self, id_: int, *, skip_special_tokens: bool) -> bool:
         if id_ in self._added:

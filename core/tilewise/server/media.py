@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 from tilewise.contract.errors import InputError
 from tilewise.contract.geometry import Size
+from tilewise.intake.images import is_data_url
 from tilewise.intake.intake import Intake
 from tilewise.intake.planning import LowDetail
 from tilewise.server.admission import Ticket
@@ -40,11 +41,8 @@ class Media:
 
     async def resolve(self, parts: Sequence[Part], ticket: Ticket) -> list[object]:
         """What stands for each of these image parts in a `Chat`."""
-        if len(parts) > self._intake.max_images:
-            raise InputError(
-                f"{len(parts)} images, but the limit is {self._intake.max_images}; raise limit_mm_per_prompt"
-            )
-        urls = {part.image_url.url for part in parts if part.image_url and not _is_data_url(part.image_url.url)}
+        self._intake.check_image_count(len(parts))
+        urls = {part.image_url.url for part in parts if part.image_url and not is_data_url(part.image_url.url)}
         files = await self._read_all(urls, ticket) if urls else {}
         return [await self._image(part, files) for part in parts]
 
@@ -77,7 +75,7 @@ class Media:
                 raise InputError("image_embeds is not accepted; send the image or set --enable-mm-embeds")
             return await self.heavy(read_embeds, part.image_embeds)
         url = part.image_url.url
-        image = url if _is_data_url(url) else files[url]
+        image = url if is_data_url(url) else files[url]
         return LowDetail(image) if (part.detail or part.image_url.detail) == "low" else image
 
     async def _read_all(self, urls: set[str], ticket: Ticket) -> dict[str, bytes | Path]:
@@ -100,7 +98,3 @@ class Media:
                 "send data URLs or raise --media-timeout"
             ) from None
         return files
-
-
-def _is_data_url(url: str) -> bool:
-    return url[:5].lower() == "data:"

@@ -83,7 +83,9 @@ class Translator:
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Unlike intake, this takes a text that is too long for the model."""
         if len(text) > _MAX_CHARACTERS:
-            raise InputError(f"a prompt of {len(text):,} characters, but the limit is {_MAX_CHARACTERS:,}")
+            raise InputError(
+                f"a prompt of {len(text):,} characters, but the limit is {_MAX_CHARACTERS:,}; send it in parts"
+            )
         # Not through the back end, which truncates and pads as it did when the tokenizer was saved.
         encode = partial(self._llm.get_tokenizer().encode, add_special_tokens=add_special_tokens, verbose=False)
         return await self._media.heavy(encode, text)
