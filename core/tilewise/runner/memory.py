@@ -1,5 +1,6 @@
 """How much memory there is, and how much a piece of work takes."""
 
+import ctypes
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+_MOST_HOLES = 2**25  # bytes; a trim costs the next step its page faults
 _CGROUP_FILES = {  # by controller: the limit, the usage, and the part of it that the kernel can reclaim
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
@@ -46,12 +48,26 @@ def container_room(root: Path) -> Iterator[int]:
                 yield int(limit) - used
 
 
-def keep_freed_memory() -> None:
-    """Spares a CPU step the page faults of fresh memory for each of its large temporaries.
+class Heap:
+    """Has glibc keep the memory that a step needs again, and give back the holes that none can use.
 
-    glibc gives large blocks back to the system at once, but raises its idea of large to any that it has seen freed.
+    A small object that a cache keeps may lie just after a large tensor. The hole that this leaves is too small for an
+    aligned tensor of the same size, so the process would grow by one for each cached tile.
     """
-    torch.empty(31 << 20, dtype=torch.uint8)
+
+    def __init__(self) -> None:
+        # glibc gives large blocks back at once, but raises its idea of large to any that it has seen freed.
+        torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+        self._trim, self._process = getattr(ctypes.CDLL(None), "malloc_trim", None), psutil.Process()
+        self._needed: int | None = 0  # what the process held after the first work since it was trimmed
+
+    def after_work(self) -> None:
+        held = self._process.memory_info().rss
+        if self._needed is None:
+            self._needed = held
+        elif self._trim and held > self._needed + _MOST_HOLES:
+            self._trim(0)
+            self._needed = None
 
 
 @contextmanager

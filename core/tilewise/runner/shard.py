@@ -57,7 +57,7 @@ class Shard:
         self._spec, self._context, self._config = spec, context, spec.decoder
         self.model = Model(spec, context, group.rank)
         self.weight_bytes, self._weight_names = load_checkpoint(self.model, checkpoint, spec, args, self.dtype, device)
-        memory.keep_freed_memory()
+        self._heap = memory.Heap()
         self.adapters = Adapters(self.model)
         self._heads, self._kv_heads = map(len, group.rank.heads(spec.decoder.heads, spec.decoder.kv_heads))
         self._scale, self._shift = (values.to(device) for values in spec.processor.hf.normalization())
@@ -124,6 +124,7 @@ class Shard:
     def encode(self, pixels: Sequence[NDArray[np.generic]], adapter: bytes | None) -> list[Jagged | Exception | None]:
         """Each rank encodes the tiles that it is given, if any. Rank 0 gets the features of all."""
         own = self._attempt(lambda: self._encode(pixels, adapter) if pixels else None)
+        self._heap.after_work()
         layouts = self._gather(own, lambda features: features and (features.values.shape, features.offsets))
         if self.group.index > 0 and isinstance(own, Jagged):
             self.group.send(own.values, 0)

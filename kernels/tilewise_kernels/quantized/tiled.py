@@ -50,9 +50,10 @@ def product(
                 starts = [(each + 1).view(torch.int32).load() if rounded else code.constant(0) for each in own_factors]
                 sums = span.multiply([x + (row * width + first * span.per_word) for row in rows], starts, width)
                 own_scales = [_scales(scales + at_group + at, scale_dtype, arithmetic.lanes) for at in span.registers]
-                for offset, (own_sums, factor) in enumerate(zip(sums, own_factors, strict=True)):
+                for offset, own_sums in enumerate(sums):
+                    factor = own_factors[offset].load()
                     for at, term, scale in zip(span.registers, own_sums, own_scales, strict=True):
-                        scaled = term.cast("sitofp", "float") * factor.load() if rounded else term * scale
+                        scaled = term.cast("sitofp", "float") * factor if rounded else term * scale
                         total = totals + (bunch + offset) * panel + at
                         total.store(total.load(term.lanes) + scaled)
 
