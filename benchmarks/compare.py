@@ -64,18 +64,26 @@ def start(name, engine, arguments, stack):
 
 def measure(launch, jobs, arguments):
     """The engines take turns at each round, so that a slow minute of the machine's falls on all of them."""
-    sessions, results = {}, {}
+    found, sessions = engines(arguments), {}
+    results = {name: {row: [] for row in ("launch", *jobs)} for name in found}
+
+    def turns(row, rounds):
+        for job, name in product(rounds, found):
+            if sum(each["seconds"] for each in results[name][row]) < arguments.patience:
+                yield job, name
+
     with ExitStack() as stack:
-        for name, engine in engines(arguments).items():
+        stacks = {name: stack.enter_context(ExitStack()) for name in found}
+        for job, name in turns("launch", [launch] * arguments.rounds):
+            stacks[name].close()
             begun = time.perf_counter()
-            sessions[name] = start(name, engine, arguments, stack)
-            first = sessions[name].run(launch)
-            results[name] = {"launch": [first | {"seconds": time.perf_counter() - begun}] if first else []}
+            sessions[name] = start(name, found[name], arguments, stacks[name])
+            if first := sessions[name].run(job):
+                results[name]["launch"].append(first | {"seconds": time.perf_counter() - begun})
         for workload, rounds in jobs.items():
-            for job, (name, session) in product(rounds, sessions.items()):
-                done = results[name].setdefault(workload, [])
-                if sum(each["seconds"] for each in done) < arguments.patience and (result := session.run(job)):
-                    done.append(result)
+            for job, name in turns(workload, rounds):
+                if result := sessions[name].run(job):
+                    results[name][workload].append(result)
                     print(f"{name}, {workload}: {result['seconds']:.2f} s", file=sys.stderr)
     for name, session in sessions.items():
         results[name]["memory"] = [{"seconds": session.peak_bytes / 2**30, "lengths": []}]

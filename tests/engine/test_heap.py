@@ -33,6 +33,6 @@ def test_work_that_needs_much_memory_is_not_trimmed_again_and_again():
 
 def test_the_heap_is_looked_at_whenever_tiles_are_encoded(start, monkeypatch):
     llm, looks = start(max_num_batched_patches=1), []
-    monkeypatch.setattr(memory.Heap, "after_work", looks.append)
+    monkeypatch.setattr(memory.Heap, "after_work", lambda heap: looks.append(heap))
     run(llm, [prompt((90, 90))])
     assert len(looks) == llm.stats().tiles_encoded == 10
