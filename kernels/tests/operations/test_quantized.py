@@ -169,10 +169,11 @@ def int4_operations(monkeypatch):
 @pytest.mark.usefixtures("int4_operations")
 def test_torchs_products_are_chosen_where_they_fit_and_are_right():
     floats = replace(random_matrix(FLOAT8, 64, 256, 256), round_inputs=True)
+    by_row = portable.Float8 if torch.__version__ >= "2.12" else portable.Plain  # 2.11 takes one scale on a CPU
     for matrix, kind, bound in [
         (random_matrix(INT4, 64, 256, 64, shuffled=True), portable.Int4, 1e-2),
         (QuantizedMatrix.round(torch.randn(64, 256)), portable.Int8, ROUNDED),
-        (floats, portable.Float8, 4e-2),  # three bits of mantissa are off by about 2.7%
+        (floats, by_row, 4e-2),  # three bits of mantissa are off by about 2.7%
         (replace(floats, round_inputs=False), portable.Plain, 4e-3),
         (random_matrix(INT4, 64, 256, 100), portable.Plain, 4e-3),
     ]:

@@ -6,7 +6,10 @@ from typing import Any
 
 from PIL.Image import Image
 from torch import Tensor
-from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
 
 from tilewise.contract import (
     Checkpoint,
@@ -56,7 +59,9 @@ class SmolVLMProcessor(MultiModalProcessor[SmolVLMOptions, SmolVLMPlan]):
         self._tokens: dict[Grid, tuple[int, ...]] = {}
 
     def hf_processor(self) -> HFProcessor:
-        hf = super().hf_processor()
+        # SmolVLM's class has the same settings. transformers 5.17 finds neither by name without torchvision.
+        checkpoint = self.checkpoint
+        hf = HFProcessor(checkpoint.load_image_processor(Idefics3ImageProcessorPil), checkpoint.load_tokenizer())
         # transformers' combined processor adds these when it loads, so a saved tokenizer may lack them.
         hf.tokenizer.add_tokens([AROUND, IMAGE, "<end_of_utterance>"], special_tokens=True)
         return hf
