@@ -38,7 +38,7 @@ def main():
         "float8": coded(FLOAT8, SIDE),
         "int8, with 8-bit inputs": QuantizedMatrix.round(weight),
     }
-    print(f"| Weights | {' | '.join(f'{rows} rows' for rows in ROWS)} | Memory |\n{'|---' * (len(ROWS) + 2)}|")
+    print(f"| Weights, by rows of inputs | {' | '.join(map(str, ROWS))} | Memory |\n{'|---' * (len(ROWS) + 2)}|")
     for name, weights in forms.items():
         layers = [layer(weights) for _ in range(COPIES)]
         times = " | ".join(f"{milliseconds(layers, rows):.2f}" for rows in ROWS)
