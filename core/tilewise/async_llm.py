@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from tilewise.contract.errors import EngineDeadError, InputError
 from tilewise.engine.engine import Result
@@ -34,10 +34,6 @@ class AsyncLLM(Frontend):
         self._streams: dict[str, _Stream] = {}
         self._stop = weakref.finalize(self, self._host.stop)
         super().__init__(args, self._host.intake)
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**dict(engine_args))
 
     @property
     def errored(self) -> bool:

@@ -98,7 +98,7 @@ class EngineArgs(BaseModel):
     num_speculative_tokens: NonNegativeInt = 6
     """The most tokens guessed ahead where text repeats; answers do not change. Not used with async_scheduling."""
     enforce_eager: bool = False
-    """Run without CUDA graphs."""
+    """Run without CUDA graphs, and on a CPU without tapes."""
 
     tensor_parallel_size: PositiveInt = 1
     """The processes, each with a GPU if there are any, that share one copy of the model."""

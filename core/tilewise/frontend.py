@@ -1,6 +1,6 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
-from typing import Any
+from typing import Any, Self
 
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.intake import Intake
@@ -10,6 +10,10 @@ from tilewise.sampling_params import SamplingParams
 class Frontend:
     def __init__(self, args: EngineArgs, intake: Intake) -> None:
         self.args, self.intake = args, intake
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**dict(engine_args))
 
     @property
     def max_model_len(self) -> int:

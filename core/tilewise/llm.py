@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, overload
 
 from tqdm.auto import tqdm
 
@@ -45,10 +45,6 @@ class LLM(Frontend):
         super().__init__(args, intake)
         self._turn = threading.Lock()
         self._ids = itertools.count()
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**dict(engine_args))
 
     @overload
     def generate(

@@ -49,7 +49,7 @@ class Limits:
     image_threads: int
     block_size: int
     blocks: int
-    soft_blocks: int  # more than these are taken only for running sequences, never to keep a cached prefix
+    soft_blocks: int  # the pool's soft limit
     prefix_caching: bool
     overlap: bool  # launch each step before fetching the last one's tokens
     draft_tokens: int  # the most to guess ahead; none with `overlap`

@@ -38,7 +38,7 @@ class Replicas(Host):
         self._connections: list[Connection] = []
         self._outbox: SimpleQueue[tuple[int, str, Request | None] | None] = SimpleQueue()
         self._placed: dict[str, tuple[int, Request]] = {}
-        self._scores: dict[str, list[dict[int, Logprob] | None] | None] = {}  # of prompts; a replica sends them once
+        self._scores: dict[str, list[dict[int, Logprob] | None]] = {}  # of prompts; a replica sends them once
         self._loads: Counter[int] = Counter()
         self._stats = [Stats()] * args.data_parallel_size
         try:
@@ -136,9 +136,9 @@ class Replicas(Host):
             index, request = self._placed[request_id]
             if isinstance(result, RequestOutput):
                 result.prompt, result.prompt_token_ids = request.prompt, request.tokens
-                result.prompt_logprobs = self._scores[request_id] = result.prompt_logprobs or self._scores.get(
-                    request_id
-                )
+                if result.prompt_logprobs:
+                    self._scores[request_id] = result.prompt_logprobs
+                result.prompt_logprobs = self._scores.get(request_id)
             if is_last(result):
                 del self._placed[request_id]
                 self._scores.pop(request_id, None)

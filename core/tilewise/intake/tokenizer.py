@@ -74,7 +74,8 @@ class PromptTokenizer:
     def spellings(self, word: str) -> set[tuple[int, ...]]:
         """A word's tokens at the start of a text and after a space, and the control token that it names."""
         encodings = self._backend.encode_batch_fast([word.lstrip(), f" {word.lstrip()}"], add_special_tokens=False)
-        named = {(id_,) for id_, token in self._added.items() if token.content == word.strip()}
+        id_ = self._backend.token_to_id(word.strip())
+        named: set[tuple[int, ...]] = {(id_,)} if id_ in self._added else set()
         return named | {tuple(encoding.ids) for encoding in encodings if encoding.ids}
 
     def has_text(self, id_: int, *, skip_special_tokens: bool) -> bool:

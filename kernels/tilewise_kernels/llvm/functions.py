@@ -1,6 +1,7 @@
 """Functions that several kernels use."""
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
@@ -26,19 +27,23 @@ def exp2(x: Value, dtype: torch.dtype) -> Value:
         return code.call(x, "llvm.x86.avx512.mask.scalef.ps.512", _power(fraction, 0, dtype), x, *masked)
     x = x.at_least(-127).at_most(127)
     rounded = x + _ROUNDER
-    return _power(x - (rounded - _ROUNDER), -0.5, dtype) * (rounded.cast("bitcast", "i32") << 23).cast(
-        "bitcast", "float"
-    )
+    whole = (rounded.cast("bitcast", "i32") << 23).cast("bitcast", "float")
+    return _power(x - (rounded - _ROUNDER), -0.5, dtype) * whole
 
 
 def _power(fraction: Value, least: float, dtype: torch.dtype) -> Value:
     """`2 ** fraction`, from `least` to one more."""
-    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 3 if dtype == torch.bfloat16 else 6, (least, least + 1))
-    *lower, highest = np.asarray(fit.convert(kind=np.polynomial.Polynomial).coef, float).tolist()
+    *lower, highest = _coefficients(least, 3 if dtype == torch.bfloat16 else 6)
     power = fraction.code.constant(highest)
     for coefficient in reversed(lower):
         power = power * fraction + coefficient
     return power
+
+
+@cache
+def _coefficients(least: float, degree: int) -> list[float]:
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, degree, (least, least + 1))
+    return np.asarray(fit.convert(kind=np.polynomial.Polynomial).coef, float).tolist()
 
 
 def activated(y: Value, activation: str | None, dtype: torch.dtype) -> Value:
