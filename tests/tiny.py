@@ -19,7 +19,7 @@ TEMPLATE = (
 WIDTH = 48
 
 
-def save(folder, *, kind="bytes", files=None, edit=None, **decoder):
+def save(folder, *, kind="bytes", files=None, edit=None, tower=None, **decoder):
     """6 heads over 3 KV heads, an odd vocabulary and biases, so that nothing divides evenly among ranks."""
     tokenizer = testing.small_tokenizer(SPECIAL, kind=kind, bos="<s>", add_bos=True, chat_template=TEMPLATE)
     sizes = {"num_hidden_layers": 2, "intermediate_size": 70}
@@ -30,7 +30,8 @@ def save(folder, *, kind="bytes", files=None, edit=None, **decoder):
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
         "pad_token_id": tokenizer.eos_token_id,
         "tie_word_embeddings": False,
-        "vision_config": {"image_size": 32, "patch_size": 8, "hidden_size": 20, "num_attention_heads": 5, **sizes},
+        "vision_config": {"image_size": 32, "patch_size": 8, "hidden_size": 20, "num_attention_heads": 5, **sizes}
+        | (tower or {}),
         "text_config": {
             "model_type": "llama",
             "hidden_size": WIDTH,

@@ -6,7 +6,7 @@ from tilewise_kernels.cutoff import cutoff
 from tilewise_kernels.dispatch import agree, takes_triton
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.linear import PackedWeight, linear, pack_weight
-from tilewise_kernels.llvm.tape import NotRecordable, Tape
+from tilewise_kernels.llvm.tape import NotRecordable, Tape, Tapes
 from tilewise_kernels.norm import add_rms_norm, layer_norm, rms_norm
 from tilewise_kernels.packed import packed_attention
 from tilewise_kernels.paged import PagedBatch, paged_attention, rotate_and_attend
@@ -25,6 +25,7 @@ __all__ = [
     "Pixels",
     "Rotation",
     "Tape",
+    "Tapes",
     "add_rms_norm",
     "agree",
     "cutoff",

@@ -17,5 +17,10 @@ def has_amx() -> bool:
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
+def is_zen() -> bool:
+    """Only AMD's processors have SSE4a."""
+    return bool(torch.cpu.get_capabilities().get("sse4a"))
+
+
 def is_x86() -> bool:
     return torch.cpu.get_capabilities()["architecture"] == "x86_64"

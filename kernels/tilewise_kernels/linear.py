@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise_kernels import onednn
 from tilewise_kernels.activations import activate
-from tilewise_kernels.llvm import dense
+from tilewise_kernels.llvm import dense, fixed
 from tilewise_kernels.llvm.functions import FUSED
 
 
@@ -19,11 +19,15 @@ class PackedWeight:
     bias: Tensor | None  # [out]
 
 
-def pack_weight(weight: Tensor, bias: Tensor | None) -> PackedWeight:
-    """Prepare `weight`, [out, in], for `linear`. The result stands in for it: drop `weight` to hold one copy."""
+def pack_weight(weight: Tensor, bias: Tensor | None, *, fixed_point: bool = False) -> PackedWeight:
+    """Prepare `weight`, [out, in], for `linear`. The result stands in for it: drop `weight` to hold one copy.
+
+    `fixed_point` allows 16-bit integers in place of bfloat16, for a layer that meets many rows at once.
+    """
     matrix = weight.detach()
     if dense.pays(matrix):
-        return PackedWeight(dense.Product(matrix, bias), None)
+        tile = fixed.FixedTile if fixed_point and fixed.pays(matrix.dtype) else dense.Tile
+        return PackedWeight(dense.Product(matrix, bias, tile), None)
     if onednn.supports(weight.device, weight.dtype):
         matrix = onednn.pack(matrix)
     return PackedWeight(matrix, None if bias is None else bias.detach().contiguous())

@@ -17,7 +17,7 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[int, ...]) 
     segments = [(start, end - start) for start, end in pairwise(offsets) if end > start]
     if segments and _suits_flash(q, k, v) and offsets[0] >= 0 and max(offsets) <= len(q):
         runs = [(start, length, length, start) for start, length in segments]
-        flash.attend(q, k, v, out, flash.Plan(runs, q.shape[1], q.shape[1], causal=False))
+        flash.attend(q, k, v, out, flash.plan(runs, q.shape[1], q.shape[1], causal=False))
         return out
     for length, equal in groupby(segments, key=lambda segment: segment[1]):
         starts = [start for start, _ in equal]

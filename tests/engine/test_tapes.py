@@ -11,7 +11,8 @@ from tiny import greedy, mixed, prompt, run
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Its sizes need no padding, as a real model's do not."""
-    return tiny.save(tmp_path_factory.mktemp("even"), hidden_size=96, intermediate_size=64)
+    tower = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    return tiny.save(tmp_path_factory.mktemp("even"), tower=tower, hidden_size=192, intermediate_size=64)
 
 
 @pytest.fixture
@@ -20,22 +21,41 @@ def replayed():
         yield lambda: {call.args[1] for call in replay.call_args_list}
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
-def test_replayed_steps_give_the_very_log_probabilities_of_eager_ones(start, folder, replayed, options):
-    taped, eager = (start(model=folder, device="cpu", enforce_eager=flag, **options) for flag in (False, True))
+@pytest.fixture(params=[{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def engines(request, start, folder):
+    """One with tapes and one without."""
+    options = {"model": folder, "device": "cpu", "max_num_batched_patches": 16} | request.param
+    taped, eager = (start(enforce_eager=flag, **options) for flag in (False, True))
     if "quantization" not in options and not dense.pays(taped._engine._runner._shard.model.decoder.norm.weight):
         pytest.skip("this processor's products are not compiled ones")
+    return taped, eager
+
+
+def test_replayed_steps_give_the_very_log_probabilities_of_eager_ones(engines, replayed):
+    taped, eager = engines
     prompts = [f"Count to {number}" for number in range(11)]
     params = [greedy(5 + 3 * number, allowed_token_ids=[40, 41, 42]) for number in range(11)]
     expected = [output.outputs[0] for output in run(eager, prompts, params)]
     assert not replayed()
-    assert [output.outputs[0] for output in run(taped, prompts, params)] == expected
+    for _ in range(2):  # a size is recorded when it comes again
+        assert [output.outputs[0] for output in run(taped, prompts, params)] == expected
     assert replayed() >= {1, 3, 5, 11}
 
 
-def test_a_tape_serves_no_step_that_has_an_adapter_or_image_rows(start, folder, tmp_path):
+def test_replayed_tiles_and_prompts_give_the_very_log_probabilities_of_eager_ones(engines, replayed):
+    taped, eager = engines
+    for size, words in [((80, 80), 1), ((90, 70), 9), ((70, 90), 4)]:
+        asked = prompt(size, text="Look " * words)
+        assert tiny.answer(taped, asked) == tiny.answer(eager, asked)
+    assert 16 in replayed()  # a tile
+    assert max(replayed()) > 32
+
+
+def test_a_tape_serves_no_step_that_has_an_adapter(start, folder, tmp_path):
     adapter, merged = tiny.save_adapter(folder, tmp_path)
-    llm = start(model=folder, enable_lora=True, max_num_batched_tokens=3)
+    llm = start(
+        model=folder, enable_lora=True, max_num_batched_tokens=3, max_num_batched_patches=16, mm_processor_cache_gb=0
+    )
     base, adapted = (run(start(model=model, enforce_eager=True), mixed()[:2]) for model in (folder, merged))
     for request, expected in ((None, base), (adapter, adapted), (None, base)):
         tiny.assert_same(run(llm, [prompt((80, 80)), prompt()], lora_request=request), expected)

@@ -15,6 +15,7 @@ class Linear(nn.Module):
 
     packed: kernels.PackedWeight
     share: Share | None = None  # all of it, unless the decoder says otherwise
+    fixed_point = False  # whether the kernels may hold it so
 
     def __init__(self, inputs: int | tuple[int, ...], outputs: int, *, bias: bool = True) -> None:
         """A tuple for `inputs` takes a convolution's weight, to apply to flattened patches."""
@@ -23,7 +24,7 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
     def pack(self) -> None:
-        self.packed = kernels.pack_weight(self.weight.flatten(1), self.bias)
+        self.packed = kernels.pack_weight(self.weight.flatten(1), self.bias, fixed_point=self.fixed_point)
         del self.weight, self.bias
 
     def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:

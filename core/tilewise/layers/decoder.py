@@ -32,7 +32,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(_Layer(config, index, rank) for index in range(config.layers))
         self.norm = RMSNorm(config.width, config.hf.rms_norm_eps)
         self.lm_head = Linear(config.width, config.vocabulary, bias=False)
-        self.lm_head.share, self.rank = self.embed_tokens.share, rank
+        self.lm_head.share, self.rank, self.width = self.embed_tokens.share, rank, config.width
         with torch.device("cpu"):
             frequencies, self.rope_scale = _rope(config, context)
             self.register_buffer("frequencies", frequencies)
@@ -46,11 +46,17 @@ class Decoder(nn.Module):
         cache: kernels.KVCache,
         batch: kernels.PagedBatch,
     ) -> Tensor:  # [tokens, width]
-        return self.transform(*self.embed(ids, positions), cache, batch, images)
+        return self.transform(*self.embed(ids, positions, images), cache, batch, images)
 
-    def embed(self, ids: Tensor, positions: Tensor) -> tuple[Tensor, kernels.Rotation]:
+    def embed(self, ids: Tensor, positions: Tensor, images: ImageRows | None) -> tuple[Tensor, kernels.Rotation]:
         x = self.rank.total(self.embed_tokens(ids))
+        if images:
+            x[images.places] = images.values[:, : self.width]
         return x, kernels.rotation(positions[:, self.axes] * self.frequencies, x.dtype, self.rope_scale)
+
+    def later_rows(self, images: ImageRows | None) -> list[Tensor]:
+        """What is added to the image tokens' states after each of the first layers."""
+        return list(images.values.split(self.width, dim=1)[1:]) if images else []
 
     def transform(
         self,
@@ -60,9 +66,7 @@ class Decoder(nn.Module):
         batch: kernels.PagedBatch,
         images: ImageRows | None = None,
     ) -> Tensor:
-        early: list[Tensor] = []
-        if images:
-            x[images.places], *early = images.values.split(x.shape[1], dim=1)
+        early = self.later_rows(images)
         # A CPU adds a residual as its product ends. Triton adds it as the next norm begins, so an update waits.
         update, deferring = None, kernels.takes_triton(x.device)
         for layer in self.layers:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -12,6 +14,8 @@ from tilewise.contract.geometry import Grid
 from tilewise.contract.jagged import Jagged, Tiles
 from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, LayerNorm, Linear, RMSNorm
 from tilewise.layers.positions import stretch_table
+
+_MOST_TAPED = 2048  # rows; beyond that, Python's part is small and a tape's memory is not
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class ViTConfig:
 class ViT(nn.Module):
     """Its parameters have the names of transformers' SigLIP and CLIP."""
 
+    tapes: kernels.Tapes | None = None  # lent by the runner while no adapter changes the layers
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.config = config
@@ -76,6 +82,9 @@ class ViT(nn.Module):
         self.pre_layernorm = config.make_norm() if config.pre_norm else nn.Identity()
         self.layers = nn.ModuleList(_Layer(config) for _ in range(config.layers))
         self.post_layernorm = config.make_norm() if config.post_norm else nn.Identity()
+        for module in self.layers.modules():
+            if isinstance(module, Linear):
+                module.fixed_point = True
 
     def forward(
         self,
@@ -100,11 +109,25 @@ class ViT(nn.Module):
             x, restore = x[kernels.upload(windows.values, x.device)], kernels.upload(windows.values.argsort(), x.device)
             segments, angles = windows, None if angles is None else angles[windows.values]
         rotation = None if angles is None else kernels.rotation(kernels.upload(angles, x.device), x.dtype)
-        for index, layer in enumerate(self.layers[: max(depths)]):
-            x = layer((embedded if index in self.config.global_layers else segments).with_values(x), rotation).values
-            if index + 1 in depths:
-                kept[index + 1] = embedded.with_values(x if restore is None else x[restore])
+        offsets = [(embedded if at in self.config.global_layers else segments).offsets for at in range(max(depths))]
+        for first, depth in pairwise(sorted({0, *depths})):
+            x = self._through(first, tuple(offsets[first:depth]), x, rotation)
+            kept[depth] = embedded.with_values(x if restore is None else x[restore])
         return [kept[depth] for depth in depths]
+
+    def _through(
+        self, first: int, offsets: tuple[tuple[int, ...], ...], x: Tensor, rotation: kernels.Rotation | None
+    ) -> Tensor:
+        """The layers from `first` on, each with its segments."""
+
+        def work(x: Tensor) -> Tensor:
+            for index, own in enumerate(offsets, first):
+                x = self.layers[index](x, own, rotation)
+            return x
+
+        tapes = self.tapes if rotation is None and len(x) <= _MOST_TAPED and x.is_contiguous() else None
+        tape = tapes and tapes.get((first, offsets), lambda: kernels.Tape(partial(work, x), [x]))
+        return tape.replay(len(x), [x]).clone() if tape else work(x)
 
 
 def bucketed_positions(grid: Grid, side: int) -> Tensor:  # [patches]
@@ -189,12 +212,9 @@ class _Layer(nn.Module):
         self.scale1 = nn.Parameter(torch.empty(config.width)) if config.layer_scale else None
         self.scale2 = nn.Parameter(torch.empty(config.width)) if config.layer_scale else None
 
-    def forward(self, states: Jagged, rotation: kernels.Rotation | None) -> Jagged:
-        x = states.values
+    def forward(self, x: Tensor, offsets: tuple[int, ...], rotation: kernels.Rotation | None) -> Tensor:
         if self.scale1 is None or self.scale2 is None:
-            x = self.self_attn(self.layer_norm1(x), states.offsets, rotation, residual=x)
-            x = self.mlp(self.layer_norm2(x), residual=x)
-        else:
-            x = x.addcmul(self.self_attn(self.layer_norm1(x), states.offsets, rotation), self.scale1)
-            x = x.addcmul(self.mlp(self.layer_norm2(x)), self.scale2)
-        return states.with_values(x)
+            x = self.self_attn(self.layer_norm1(x), offsets, rotation, residual=x)
+            return self.mlp(self.layer_norm2(x), residual=x)
+        x = x.addcmul(self.self_attn(self.layer_norm1(x), offsets, rotation), self.scale1)
+        return x.addcmul(self.mlp(self.layer_norm2(x)), self.scale2)

@@ -18,13 +18,14 @@ from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
 from tilewise.layers.decoder import ImageRows
 from tilewise.layers.sharding import Rank
+from tilewise.layers.vit import ViT
 from tilewise.runner import capture, memory
 from tilewise.runner.adapter_weights import AdapterWeights
 from tilewise.runner.adapters import Adapters
 from tilewise.runner.device import any_shape_attention, choose_dtype, upload
 from tilewise.runner.graphs import DecodeGraphs, VisionGraphs
 from tilewise.runner.group import Group
-from tilewise.runner.tapes import DecodeTapes
+from tilewise.runner.tapes import DecoderTapes
 from tilewise.runner.weights import Model, load_checkpoint
 
 T = TypeVar("T")
@@ -69,8 +70,10 @@ class Shard:
         self._graph_budget = memory.graph_budget(device) if recorder else 0
         self._vision_graphs = recorder and VisionGraphs(recorder, self._graph_budget, self.model.vision)
         self._decode_graphs: DecodeGraphs | None = None
-        self._decodes_by_tape = device.type == "cpu" and group.count == 1 and not args.enforce_eager
-        self._tapes: DecodeTapes | None = None
+        taped = device.type == "cpu" and not args.enforce_eager
+        self._tower_tapes = {m: kernels.Tapes(2) for m in self.model.vision.modules() if taped and isinstance(m, ViT)}
+        self._decodes_by_tape = taped and group.count == 1
+        self._tapes: DecoderTapes | None = None
 
     @property
     def graph_bytes(self) -> int:
@@ -104,7 +107,7 @@ class Shard:
             sizes = {"heads": self._heads, "axes": config.position_axes, "context": self._context}
             self._decode_graphs = DecodeGraphs(recorder, self._graph_budget, self.model.decoder, self._cache, **sizes)
         if self._decodes_by_tape:
-            self._tapes = DecodeTapes(self.model.decoder, self._cache, self._heads)
+            self._tapes = DecoderTapes(self.model.decoder, self._cache, self._heads)
 
     def load_adapter(self, adapter: Adapter, evicted: bytes | None) -> Exception | None:
         def load() -> None:
@@ -118,6 +121,8 @@ class Shard:
     def vision(self, adapter: bytes | None) -> VisionModel[Any]:
         """With this adapter applied, until the next call of any method."""
         self.adapters.rows = {adapter: slice(None)} if adapter else {}
+        for tower, tapes in self._tower_tapes.items():
+            tower.tapes = None if adapter else tapes
         return self.model.vision
 
     @torch.inference_mode()
@@ -165,13 +170,13 @@ class Shard:
     def _decode(self, batch: Batch, ids: Tensor, images: ImageRows | None) -> Tensor:
         """By a GPU's graph or a CPU's tape where one serves the step, and otherwise eagerly."""
         assert self._cache is not None
-        plain = not (images or self.adapters.rows)
-        graphs = self._decode_graphs if plain and len(ids) == len(batch.starts) else None
+        plain = not self.adapters.rows
+        graphs = self._decode_graphs if plain and not images and len(ids) == len(batch.starts) else None
         if graphs and (states := graphs.run(ids, batch.positions, batch.starts, batch.tables)) is not None:
             return states
         paged = kernels.PagedBatch.build(self._cache, self._heads, batch.starts, batch.lengths, batch.tables)
         positions = upload(batch.positions, self.device)
-        if plain and self._tapes and (states := self._tapes.run(ids, positions, paged)) is not None:
+        if plain and self._tapes and (states := self._tapes.run(ids, positions, images, paged)) is not None:
             return states
         with any_shape_attention(self.device):
             return self.model.decoder(ids, positions, images, self._cache, paged)

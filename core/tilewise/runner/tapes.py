@@ -1,48 +1,38 @@
-"""Replaying a CPU's decoding steps, where calling the kernels from Python would take a quarter of the time."""
+"""Replaying a CPU's decoder, where calling the kernels from Python would take up to a quarter of a step."""
 
-import logging
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import tilewise_kernels as kernels
-from tilewise.layers.decoder import Decoder
+from tilewise.layers.decoder import Decoder, ImageRows
 
-logger = logging.getLogger(__name__)
-
-_MOST_TOKENS = 64  # beyond that, Python's part of a step is small
+_MOST_TOKENS = 512  # beyond that, Python's part of a step is small
 
 
-class DecodeTapes:
+class DecoderTapes:
     """A tape for each power of two serves the steps of up to that many tokens."""
 
     def __init__(self, decoder: Decoder, cache: kernels.KVCache, heads: int) -> None:
         self._decoder, self._cache, self._heads = decoder, cache, heads
-        self._tapes: dict[int, kernels.Tape | None] = {}
+        self._tapes = kernels.Tapes(_MOST_TOKENS.bit_length())
 
-    def run(self, ids: Tensor, positions: Tensor, batch: kernels.PagedBatch) -> Tensor | None:
+    def run(self, ids: Tensor, positions: Tensor, images: ImageRows | None, batch: kernels.PagedBatch) -> Tensor | None:
         """The decoder's states, or None if no tape can serve this step."""
         size = 1 << (len(ids) - 1).bit_length()
-        if size > _MOST_TOKENS or not batch.by_token:
+        if size > _MOST_TOKENS or not batch.tensors or self._decoder.later_rows(images):
             return None
-        if size not in self._tapes:
-            self._tapes[size] = self._record(size, positions.shape[1])
-        if (tape := self._tapes[size]) is None:
-            return None
-        return tape.replay(len(ids), _inputs(*self._decoder.embed(ids, positions), batch))
+        tape = self._tapes.get(size, partial(self._record, size, positions.shape[1]))
+        return tape.replay(len(ids), _inputs(*self._decoder.embed(ids, positions, images), batch)) if tape else None
 
-    def _record(self, size: int, axes: int) -> kernels.Tape | None:
+    def _record(self, size: int, axes: int) -> kernels.Tape:
         zeros = torch.zeros(size, axes, dtype=torch.int64, device="cpu")
-        x, rotation = self._decoder.embed(zeros[:, 0], zeros)
+        x, rotation = self._decoder.embed(zeros[:, 0], zeros, None)
         batch = kernels.PagedBatch.build(self._cache, self._heads, [0] * size, [1] * size, [[0]] * size)
-        try:
-            return kernels.Tape(
-                lambda: self._decoder.transform(x, rotation, self._cache, batch), _inputs(x, rotation, batch)
-            )
-        except kernels.NotRecordable as error:
-            logger.debug("steps of %d tokens have no tape: %s", size, error)
-            return None
+        work = partial(self._decoder.transform, x, rotation, self._cache, batch)
+        return kernels.Tape(work, _inputs(x, rotation, batch))
 
 
 def _inputs(x: Tensor, rotation: kernels.Rotation, batch: kernels.PagedBatch) -> list[Tensor]:
-    return [x, rotation.cos, rotation.sin, *batch.by_token]
+    return [x, rotation.cos, rotation.sin, *batch.tensors]

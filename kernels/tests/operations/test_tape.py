@@ -1,12 +1,14 @@
 import gc
 import weakref
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import tilewise_kernels as kernels
 from tilewise_kernels import quantized
-from tilewise_kernels.llvm import rows
+from tilewise_kernels.llvm import flash, rows
 
 WEIGHT = torch.linspace(-2, 2, 64)
 
@@ -64,3 +66,23 @@ def test_a_4_bit_product_is_recorded_before_it_has_ever_run():
     matrix = quantized.QuantizedMatrix(quantized.INT4, codes, torch.ones(13, 1), codes[:, :1], torch.zeros(64).long())
     product = quantized.prepare(matrix, None, x.dtype, x.device)
     assert torch.equal(kernels.Tape(lambda: product(x), [x]).replay(1, [x]), product(x))
+
+
+def test_a_tape_keeps_the_plan_that_attention_made_while_it_was_recorded():
+    def attend(x, offsets=(0, 7, 40)):
+        return kernels.packed_attention(x, x, x, offsets)
+
+    x = torch.randn(40, 2, 8, generator=torch.manual_seed(0))
+    if not flash.pays(x.dtype, 8):
+        pytest.skip("this processor's attention is not a compiled one")
+    tape = kernels.Tape(lambda: attend(x), [x])
+    attend(x, (0, 30, 40))  # its plan would take the other's memory
+    assert torch.equal(tape.replay(40, [x]), attend(x))
+
+
+def test_work_is_recorded_when_it_comes_again_and_a_refusal_is_remembered():
+    x, tapes = torch.ones(4, 64), kernels.Tapes(1)
+    good, bad = (Mock(side_effect=partial(kernels.Tape, work, [x])) for work in (lambda: chain(x), lambda: x + 1))
+    assert [tapes.get("good", good) is not None for _ in range(3)] == [False, True, True]
+    assert [tapes.get("bad", bad) for _ in range(3)] == [None] * 3
+    assert (good.call_count, bad.call_count) == (1, 1)

@@ -3,17 +3,19 @@
 import ctypes
 import threading
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from itertools import chain
 from typing import Concatenate, ParamSpec, TypeAlias
 
 import llvmlite.binding as llvm
+import numpy as np
 import torch
 
 from tilewise_kernels.dispatch import INTERPRETED
-from tilewise_kernels.llvm.language import COUNTERS, Code, Target
+from tilewise_kernels.llvm.language import Code, Target
 
 P = ParamSpec("P")
 Call: TypeAlias = tuple["Kernel", tuple[int, ...]]
@@ -61,7 +63,7 @@ class Kernel:
         if (calls := _recorded.get()) is not None:
             calls.append((self, arguments))
             return
-        frame = array("q", (0,) * COUNTERS + arguments)
+        frame = array("q", (0, *arguments))
         if threads > 1 and (pool := _openmp()):
             pool.GOMP_parallel(self.address, frame.buffer_info()[0], threads, 0)
         else:
@@ -92,6 +94,11 @@ def kernel(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
 
 def takes(x: torch.Tensor) -> bool:
     return x.is_cpu and x.dtype in DTYPES and not INTERPRETED
+
+
+def listed(records: Sequence[Sequence[int]]) -> torch.Tensor:
+    """Their number, then their fields, in int64. The number is no argument, so a tape can replay with other records."""
+    return torch.from_numpy(np.fromiter(chain([len(records)], *records), np.int64))
 
 
 def threads_for(work: int) -> int:

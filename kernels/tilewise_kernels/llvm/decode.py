@@ -11,13 +11,13 @@ from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tokens: Tensor, tables: Tensor, threads: int) -> None:
-    """`tokens` is [tokens, 3]: each one's row, its context, and where its blocks begin in `tables`.
+    """`tokens` are `listed`: each one's row, its context, and where its blocks begin in `tables`.
 
     `q` and `out` are [rows, heads, head_dim], and contiguous. `keys` and `values` are a layer of `KVCache`.
     """
     _decode(q.dtype, q.shape[1], *keys.shape[1:])(
         threads,
-        tokens.shape[0],
+        q.shape[0],
         *(q.data_ptr(), keys.data_ptr(), values.data_ptr(), out.data_ptr()),
         *(tokens.data_ptr(), tables.data_ptr()),
     )
@@ -26,7 +26,8 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor, tokens: Tensor,
 @kernel
 def _decode(code: Code, dtype: torch.dtype, heads: int, block_size: int, kv_heads: int, head_dim: int) -> None:
     q, keys, values, out = (code.tensor(dtype) for _ in range(4))
-    tokens, count, tables = code.tensor(torch.int64), code.rows, code.tensor(torch.int64)
+    tokens, tables = code.tensor(torch.int64), code.tensor(torch.int64)
+    count = tokens.load()
     # As many heads of a group go together as have room in half the registers, and they read each key once.
     group, room = heads // kv_heads, code.target.lanes * code.target.registers // 2
     together = max(size for size in range(1, group + 1) if group % size == 0 and (size == 1 or size * head_dim <= room))
@@ -35,7 +36,7 @@ def _decode(code: Code, dtype: torch.dtype, heads: int, block_size: int, kv_head
     # Tokens vary fastest, so that those with a common prefix find its keys in the processor's cache.
     for item in code.shared_range(count * (heads // together)):
         head = item // count * together
-        row, context, first_block = ((tokens + (item % count * 3 + at)).load() for at in range(3))
+        row, context, first_block = ((tokens + 1 + (item % count * 3 + at)).load() for at in range(3))
         places = [(row * heads + head + at) * head_dim for at in range(together)]
         for own, place in zip(queries, places, strict=True):
             own.begin(q + place)

@@ -5,7 +5,8 @@ while this one is used, so a step takes the longer of the two and not their sum.
 """
 
 import math
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,9 @@ from tilewise_kernels.llvm.functions import activated, multiply_units, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _BLOCK = 96  # rows that a thread copies together, and then runs over one panel after another
-_LINE = 16  # units in a cache line
+LINE = 16  # units in a cache line
+
+Sums: TypeAlias = list[list[Variable]]  # by row, then by register
 
 
 def pays(weight: Tensor) -> bool:
@@ -26,16 +29,108 @@ def pays(weight: Tensor) -> bool:
     return compiler.takes(weight) and cpu.is_x86() and (weight.dtype == torch.float32 or pairs)
 
 
-class Product:
-    """A panel is two registers of outputs. A bunch is the rows whose sums for one panel fill most registers."""
+class Tile:
+    """Writes the code that multiplies a bunch, [lines, rows, units], by a panel, [units, outputs].
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        (self._outputs, self._inputs), self._dtype, panel = weight.shape, weight.dtype, 2 * compiler.target().lanes
-        self._padding, spare = -self._inputs % (_LINE * 4 // weight.itemsize), -self._outputs % panel
+    A panel is two registers of outputs. A bunch is the rows whose sums for one panel fill most registers.
+    """
+
+    def __init__(self, code: Code, dtype: torch.dtype, lines: Value) -> None:
+        self.code, self.dtype, self.lines, self.lanes = code, dtype, lines, code.target.lanes
+        self.height, self.width = self.heights()[-1], 2 * self.lanes
+        self.sums = code.buffer(self.height * self.width)
+
+    @staticmethod
+    def units(weight: Tensor) -> Tensor:  # [outputs, whole lines of inputs] -> int32 [outputs, units]
+        return weight.view(torch.int32)
+
+    def lines_of_notes(self) -> Value | int:
+        """What a row of a bunch needs beyond its values."""
+        return 0
+
+    def heights(self) -> tuple[int, ...]:
+        """The numbers of rows that have code of their own. The last is a whole bunch."""
+        third = self.code.target.registers // 8
+        return (1, third, 2 * third, 3 * third)
+
+    def copy(self, row: Pointer, target: Pointer) -> None:
+        """To its place in a bunch."""
+        for line in self.code.range(self.lines):
+            (target + line * (self.height * LINE)).store((row.view(torch.float32) + line * LINE).load(LINE))
+
+    def multiply(self, bunch: Pointer, panel: Pointer, rows: Value, ahead: Pointer, bunches: Value) -> None:
+        """Meanwhile it fetches, from `ahead` on, its share of a panel that this many bunches fetch between them."""
+        self._bunch, self._panel, self._ahead, self._pace = bunch, panel, ahead, (bunches + self.lanes - 1) // bunches
+        for fewer, most in pairwise((0, *self.heights())):
+            with self.code.when((rows > fewer) & (rows < most + 1)):
+                self._multiply(most)
+
+    def result(self, row: Value) -> Value:
+        return (self.sums + row * self.width).load(self.width)
+
+    def _multiply(self, rows: int) -> None:
+        sums = self._start([self.code.constant(0)] * rows)
+        for line in self.code.range(self.lines):
+            self._add_line(sums, line)
+        self._finish(sums)
+
+    def _start(self, initial: list[Value]) -> Sums:
+        return [[Variable(value.repeat(self.lanes)) for _ in range(2)] for value in initial]
+
+    def _add_line(self, sums: Sums, line: Value) -> None:
+        for step in self.code.range(LINE):
+            for register in range(max(1, self.width // LINE)):
+                self._prefetch((line * LINE + step) * 2 + register)
+            self._add_step(sums, line, step)
+
+    def _add_step(self, sums: Sums, line: Value, step: Value, later: int = 0) -> None:
+        weights = self._weights(line, step, later)
+        for row, totals in enumerate(sums):
+            unit = self._unit(line, step, row, later)
+            for total, weight in zip(totals, weights, strict=True):
+                total.set(self._add_product(total.get(), weight, unit))
+
+    def _add_product(self, total: Value, weights: Value, unit: Value) -> Value:
+        return multiply_units(total, weights, unit, self.dtype)
+
+    def _finish(self, sums: Sums) -> None:
+        for index, total in enumerate(chain.from_iterable(sums)):
+            (self.sums + index * self.lanes).store(total.get())
+
+    def _prefetch(self, registers: Value) -> None:
+        """Keeps pace with so many registers of this panel."""
+        (self._ahead + registers * self._pace).prefetch(level=2)
+
+    def _weights(self, line: Value, step: Value, later: int = 0) -> list[Value]:
+        """At one step of a line, or of the line that comes so much `later`."""
+        unit = self._panel + (line * LINE + step) * self.width
+        return [(unit + (later * LINE * self.width + at)).load(self.lanes) for at in (0, self.lanes)]
+
+    def _unit(self, line: Value, step: Value, row: int, later: int = 0) -> Value:
+        unit = self._bunch + (line * (self.height * LINE) + step)
+        return (unit + (later * self.height + row) * LINE).load().repeat(self.lanes)
+
+
+class Product:
+    def __init__(
+        self,
+        weight: Tensor,  # [outputs, inputs]
+        bias: Tensor | None,
+        tile: type[Tile] = Tile,
+        dtype: torch.dtype | None = None,  # of inputs and outputs, if it is not the weight's
+        notes: Tensor | None = None,  # float32 [outputs, any], to follow each output's weights
+    ) -> None:
+        (self._outputs, self._inputs), self._dtype, self._tile = weight.shape, dtype or weight.dtype, tile
+        panel, per_line = 2 * compiler.target().lanes, LINE * 4 // weight.itemsize
+        self._lines, self._padding = -(-self._inputs // per_line), -self._inputs % per_line
+        spare = -self._outputs % panel
         padded = F.pad(weight, (0, self._padding, 0, spare)) if self._padding or spare else weight.contiguous()
-        units = padded.view(torch.int32).unflatten(0, (-1, panel))
-        self._panels = units.transpose(1, 2).contiguous()  # [panels, units of inputs, outputs]
+        units = tile.units(padded)
+        if notes is not None:
+            units = torch.cat([units, F.pad(notes, (0, 0, 0, spare)).view(torch.int32)], dim=1)
+        self._panels = units.unflatten(0, (-1, panel)).transpose(1, 2).contiguous()  # [panels, units, outputs]
         self._bias = F.pad((weight.new_zeros(len(weight)) if bias is None else bias.detach()).float(), (0, spare))
+        self.nbytes = self._panels.nbytes + self._bias.nbytes
 
     def __call__(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         """`activation` is one of `FUSED`, or None."""
@@ -48,36 +143,43 @@ class Product:
         x = (F.pad(x, (0, self._padding)) if self._padding else x).contiguous()
         added = None if residual is None else residual.contiguous()
         rows = math.prod(leading)
-        # Every block reads all the weights, so the rows that would make just two are one.
-        blocks = -(-rows // _BLOCK) if rows > 2 * _BLOCK else 1
         threads = compiler.threads_for(rows * inputs * self._outputs // 4)
-        _product(self._dtype, activation)(
+        blocks = _blocks(rows, threads)
+        _product(self._tile, self._dtype, activation)(
             threads,
             rows,
             *(x.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
             *(self._panels.data_ptr(), self._bias.data_ptr()),
-            *(blocks, threads // math.gcd(blocks, threads), self._panels.shape[1] // _LINE, self._outputs),
+            *(blocks, threads // math.gcd(blocks, threads), self._lines, self._panels.shape[1]),
+            *(inputs + self._padding, self._outputs),
         )
         return out
 
 
-@compiler.kernel
-def _product(code: Code, dtype: torch.dtype, activation: str | None) -> None:
-    x, out, residual = code.tensor(torch.float32), code.tensor(dtype), code.tensor(dtype)
-    weights, bias = code.tensor(torch.float32), code.tensor(torch.float32)
-    blocks, parts, lines, outputs = (code.integer() for _ in range(4))
-    rows, tile = code.rows, _Tile(code, dtype, lines)
-    panels, bunches = (outputs + tile.width - 1) // tile.width, (rows + tile.height - 1) // tile.height
-    bunch_size, panel_size, edge = lines * (_LINE * tile.height), lines * (_LINE * tile.width), code.buffer(tile.width)
+def _blocks(rows: int, threads: int) -> int:
+    """Every block reads all the weights, and every thread that has a part of it copies all its rows."""
+    if rows <= 2 * _BLOCK:
+        return 1
+    blocks = -(-rows // _BLOCK)
+    return blocks + -blocks % threads if blocks > threads else blocks
 
-    with code.heap((bunches + blocks - 1) // blocks * bunch_size) as copy:  # [bunches, lines, rows, units]
+
+@compiler.kernel
+def _product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | None) -> None:
+    x, out, residual = (code.tensor(dtype) for _ in range(3))
+    weights, bias = code.tensor(torch.float32), code.tensor(torch.float32)
+    blocks, parts, lines, units, inputs, outputs = (code.integer() for _ in range(6))
+    rows, tile = code.rows, kind(code, dtype, lines)
+    panels, bunches = (outputs + tile.width - 1) // tile.width, (rows + tile.height - 1) // tile.height
+    bunch_size, panel_size = (lines + tile.lines_of_notes()) * (LINE * tile.height), units * tile.width
+    edge = code.buffer(tile.width)
+
+    with code.heap((bunches + blocks - 1) // blocks * bunch_size) as copy:
         for item in code.shared_range(blocks * parts):
             first, count = _share(bunches, blocks, item // parts)
             for row in code.range(count * tile.height):
-                source = x + (first * tile.height + row).at_most(rows - 1) * lines * _LINE
-                target = copy + (row // tile.height * bunch_size + row % tile.height * _LINE)
-                for line in code.range(lines):
-                    (target + line * (tile.height * _LINE)).store((source + line * _LINE).load(_LINE))
+                source = x + (first * tile.height + row).at_most(rows - 1) * inputs
+                tile.copy(source, copy + (row // tile.height * bunch_size + row % tile.height * LINE))
 
             start, length = _share(panels, parts, item % parts)
             for panel in (start + index for index in code.range(length)):
@@ -92,8 +194,8 @@ def _product(code: Code, dtype: torch.dtype, activation: str | None) -> None:
                     tile.multiply(copy + bunch * bunch_size, own, height, ahead, count)
 
                     for row in code.range(height):
-                        y = (tile.sums + row * tile.width).load(tile.width) + (bias + left).load(tile.width)
-                        y, place = activated(y, activation, dtype), (top + row) * outputs + left
+                        y = activated(tile.result(row) + (bias + left).load(tile.width), activation, dtype)
+                        place = (top + row) * outputs + left
                         with code.when(width.equals(tile.width)):
                             store_sum(y, residual, out, place)
                         with code.when(width < tile.width):
@@ -106,34 +208,3 @@ def _share(total: Value, parts: Value, index: Value) -> tuple[Value, Value]:
     """The start and length of one of nearly equal parts."""
     start = total * index // parts
     return start, total * (index + 1) // parts - start
-
-
-class _Tile:
-    """Writes the code that multiplies a bunch by a panel."""
-
-    def __init__(self, code: Code, dtype: torch.dtype, lines: Value) -> None:
-        self.code, self.dtype, self.lines, self.lanes = code, dtype, lines, code.target.lanes
-        self.height, self.width = code.target.registers * 3 // 8, 2 * self.lanes
-        self.sums = code.buffer(self.height * self.width)
-
-    def multiply(self, bunch: Pointer, panel: Pointer, rows: Value, ahead: Pointer, bunches: Value) -> None:
-        """Meanwhile it fetches, from `ahead` on, its share of a panel that this many bunches fetch between them."""
-        for fewer, most in pairwise((0, 1, *range(self.height // 3, self.height + 1, self.height // 3))):
-            with self.code.when((rows > fewer) & (rows < most + 1)):
-                self._multiply(bunch, panel, most, ahead, (bunches + self.lanes - 1) // bunches)
-
-    def _multiply(self, bunch: Pointer, panel: Pointer, rows: int, ahead: Pointer, pace: Value) -> None:
-        code, lanes = self.code, self.lanes
-        sums = [[Variable(code.constant(0, lanes=lanes)) for _ in range(2)] for _ in range(rows)]
-        for line in code.range(self.lines):
-            for step in code.range(_LINE):
-                registers = [(line * _LINE + step) * 2 + half for half in range(2)]
-                weights = [(panel + register * lanes).load(lanes) for register in registers]
-                for register in registers[: max(1, self.width // _LINE)]:
-                    (ahead + register * pace).prefetch(level=2)
-                for row, totals in enumerate(sums):
-                    unit = (bunch + (line * (self.height * _LINE) + step) + row * _LINE).load().repeat(lanes)
-                    for total, weight in zip(totals, weights, strict=True):
-                        total.set(multiply_units(total.get(), weight, unit, self.dtype))
-        for index, total in enumerate(total for totals in sums for total in totals):
-            (self.sums + index * lanes).store(total.get())

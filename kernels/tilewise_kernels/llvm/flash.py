@@ -6,15 +6,14 @@ overflows. So scores become weights while still in registers, and a greater peak
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tilewise_kernels import cpu
-from tilewise_kernels.llvm.compiler import kernel
+from tilewise_kernels.llvm.compiler import kernel, listed
 from tilewise_kernels.llvm.functions import as_units, exp2, multiply_units, per_unit, transpose
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
@@ -28,38 +27,35 @@ def pays(dtype: torch.dtype, head_dim: int) -> bool:
     return head_dim % _ROWS == 0 and cpu.is_x86() and not (dtype == torch.bfloat16 and cpu.has_amx())
 
 
-class Plan:
-    """Runs of queries, cut small enough for every thread to have several."""
+def plan(runs: Sequence[Sequence[int]], heads: int, kv_heads: int, *, causal: bool) -> Tensor:
+    """Cuts runs of queries small enough for every thread to have several pieces, and lists these after their count.
 
-    def __init__(self, runs: Iterable[Sequence[int]], heads: int, kv_heads: int, *, causal: bool) -> None:
-        """A run is its first row, its tokens, its context, and where its keys begin among the rows or the tables."""
-        runs, self.threads = list(runs), torch.get_num_threads()
-        # Each piece copies its context, so it should be long. 192 is a whole number of tiles for most groups.
-        queries = min(1024, max(256, sum(run[1] for run in runs) * heads // (4 * self.threads) // 192 * 192))
-        step = max(1, queries // (heads // kv_heads))
-        pieces = [
-            (row + at, min(step, tokens - at), context - causal * max(0, tokens - at - step), keys)
-            for row, tokens, context, keys in runs
-            for at in range(0, tokens, step)
-        ]
-        self.pieces = torch.from_numpy(np.array(sorted(pieces, key=lambda p: -p[1] * p[2]), np.int64))
-        self.context = max(run[2] for run in runs) + _CHUNK
+    A run or a piece is its first row, its tokens, its context, and where its keys begin among the rows or the tables.
+    """
+    # Each piece copies its context, so it should be long. 192 is a whole number of tiles for most groups.
+    queries = sum(run[1] for run in runs) * heads // (4 * torch.get_num_threads())
+    step = max(1, min(1024, max(256, queries // 192 * 192)) // (heads // kv_heads))
+    pieces = [
+        (row + at, min(step, tokens - at), context - causal * max(0, tokens - at - step), keys)
+        for row, tokens, context, keys in runs
+        for at in range(0, tokens, step)
+    ]
+    return listed(sorted(pieces, key=lambda piece: -piece[1] * piece[2]))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: Plan, tables: Tensor | None = None) -> None:
+def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, pieces: Tensor, tables: Tensor | None = None) -> None:
     """`q` and `out` are [rows, heads, head_dim], and every last axis is contiguous.
 
     Without `tables`, `k` and `v` are [rows, kv_heads, head_dim] and attention is bidirectional. With them, they are
     [blocks, block_size, kv_heads, head_dim] and it is causal.
     """
-    _, heads, head_dim = q.shape
-    scratch = q.new_empty((plan.threads, 2 * plan.context * head_dim), dtype=torch.float32)
+    rows, heads, head_dim = q.shape
     block_size, blocks = (0, 0) if tables is None else (k.shape[1], tables.data_ptr())
     _flash(q.dtype, heads, k.shape[-2], head_dim, block_size)(
-        plan.threads,
-        len(plan.pieces),
+        torch.get_num_threads() if len(pieces) > 1 else 1,
+        rows,
         *(number for x in (q, k, v, out) for number in (x.data_ptr(), x.stride(0), x.stride(-3), x.stride(-2))),
-        *(plan.pieces.data_ptr(), blocks, scratch.data_ptr(), plan.context),
+        *(pieces.data_ptr(), blocks),
     )
 
 
@@ -74,14 +70,11 @@ class _Strided:
 @kernel
 def _flash(code: Code, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, block_size: int) -> None:
     q, k, v, out = (_Strided(code, dtype) for _ in range(4))
-    pieces, count, tables = code.tensor(torch.int64), code.rows, code.tensor(torch.int64)
-    scratch, room = code.tensor(torch.float32), code.integer() * head_dim
-    keys = scratch + code.thread() * room * 2
-    tile, group = _Tile(code, dtype, head_dim, keys, keys + room), heads // kv_heads
+    pieces, tables, group = code.tensor(torch.int64), code.tensor(torch.int64), heads // kv_heads
 
-    for item in code.shared_range(count * kv_heads):
+    for item in code.shared_range(pieces.load() * kv_heads):
         kv_head = item % kv_heads
-        first_row, tokens, context, first_key = ((pieces + (item // kv_heads * 4 + at)).load() for at in range(4))
+        first_row, tokens, context, first_key = ((pieces + 1 + (item // kv_heads * 4 + at)).load() for at in range(4))
 
         def stored(x: _Strided, key: Value) -> Pointer:
             key = key.at_most(context - 1)  # padding repeats the last key: what follows it may be another's NaN
@@ -89,17 +82,19 @@ def _flash(code: Code, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: 
                 return x.at(first_key + key, kv_head)
             return x.at(key % block_size, kv_head) + (tables + (first_key + key // block_size)).load() * x.block
 
-        tile.pack(lambda key: stored(k, key), lambda key: stored(v, key), context)
-        for first in code.range(tokens * group, tile.width):
+        def place(x: _Strided, query: Value) -> tuple[Pointer, Value]:
+            query = query.at_most(tokens * group - 1)
+            seen = context - tokens + query // group + 1 if block_size else context
+            return x.at(first_row + query // group, kv_head * group + query % group), seen
 
-            def place(x: _Strided, lane: Value) -> tuple[Pointer, Value]:
-                query = (first + lane).at_most(tokens * group - 1)
-                seen = context - tokens + query // group + 1 if block_size else context
-                return x.at(first_row + query // group, kv_head * group + query % group), seen
-
-            tile.attend(lambda lane: place(q, lane))
-            for lane in code.range((tokens * group - first).at_most(tile.width)):
-                place(out, lane)[0].store(tile.result(lane))
+        room = (context + _CHUNK) * (head_dim // per_unit(code, dtype))
+        with code.heap(room * 2) as keys:
+            tile = _Tile(code, dtype, head_dim, keys, keys + room)
+            tile.pack(lambda key: stored(k, key), lambda key: stored(v, key), context)
+            for first in code.range(tokens * group, tile.width):
+                tile.attend(lambda lane: place(q, first + lane))
+                for lane in code.range((tokens * group - first).at_most(tile.width)):
+                    place(out, first + lane)[0].store(tile.result(lane))
 
 
 class _Tile:

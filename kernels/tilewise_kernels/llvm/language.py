@@ -10,8 +10,6 @@ import torch
 
 Operand: TypeAlias = "Value | float"
 
-COUNTERS = 2  # that a kernel's threads share. They start at 0, and its arguments follow them in its frame.
-
 _STORED = {
     torch.float32: "float",
     torch.bfloat16: "i16",
@@ -117,6 +115,8 @@ class Value:
         return self.code.call(self, f"llvm.{function}.{f'v{self.lanes}' if self.lanes else ''}f32", self)
 
     def sum(self) -> "Value":
+        if self.element == "i32":
+            return self.code.call(self.code.constant(0, "i32"), f"llvm.vector.reduce.add.v{self.lanes}i32", self)
         zero = self.code.constant(-0.0, "float")
         return self.code.call(zero, f"llvm.vector.reduce.fadd.v{self.lanes}f32", zero, self, flags="reassoc")
 
@@ -124,8 +124,8 @@ class Value:
         return self.code.call(self.code.constant(0, "i1"), f"llvm.vector.reduce.or.v{self.lanes}i1", self)
 
     def max(self) -> "Value":
-        zero = self.code.constant(0, "float")
-        return self.code.call(zero, f"llvm.vector.reduce.fmax.v{self.lanes}f32", self)
+        name = f"fmax.v{self.lanes}f32" if self.element == "float" else f"smax.v{self.lanes}{self.element}"
+        return self.code.call(self.code.constant(0, self.element), f"llvm.vector.reduce.{name}", self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +181,7 @@ class Code:
     """The body of a kernel, which every thread runs.
 
     Its first argument is `rows`, how much there is to do. The others are declared in the order that they are passed.
+    In its frame they follow a counter that the threads share, which starts at 0.
     """
 
     def __init__(self, target: Target) -> None:
@@ -218,7 +219,7 @@ class Code:
 
     def integer(self) -> Value:
         self.arguments += 1
-        return (self._frame + (COUNTERS - 1 + self.arguments)).load()
+        return (self._frame + self.arguments).load()
 
     def tensor(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self.emit("ptr", 0, f"inttoptr {self.integer()} to ptr"), dtype)
@@ -250,11 +251,8 @@ class Code:
 
     def shared_range(self, stop: "Value | int") -> Iterator[Value]:
         """A loop in which each turn goes to whichever thread is free. A kernel has at most one."""
-        return self._while_below(lambda: self._count(0), stop)
-
-    def thread(self) -> Value:
-        """A number of this thread's own, from 0. Ask once."""
-        return self._count(1)
+        take = f"atomicrmw add {self._frame.address}, i64 1 monotonic"
+        return self._while_below(lambda: self.emit("i64", 0, take), stop)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -271,9 +269,6 @@ class Code:
         self.lines += [f"br {condition}, label %{inside}, label %{after}", f"{inside}:"]
         yield index
         self.lines += [f"br label %{top}", f"{after}:"]
-
-    def _count(self, counter: int) -> Value:
-        return self.emit("i64", 0, f"atomicrmw add {(self._frame + counter).address}, i64 1 monotonic")
 
     def _name(self) -> str:
         self._names += 1

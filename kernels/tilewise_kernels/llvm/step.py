@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.llvm import decode, flash
-from tilewise_kernels.llvm.compiler import threads_for
+from tilewise_kernels.llvm.compiler import listed, threads_for
 from tilewise_kernels.paged.groups import Span
 
 # A tile of `flash` costs as much, however few of its lanes are used, as this many queries do in `decode`.
@@ -19,6 +19,7 @@ _FEW_QUERIES = 36
 class Step:
     def __init__(self, cache: KVCache, heads: int, spans: Sequence[Span]) -> None:
         self.left: list[Span] = []  # for the plain path, which is the faster one for long spans on some processors
+        self._flash = flash.pays(cache.dtype, cache.head_dim)
         tables = [span.table[: -(-span.context // cache.block_size)] for span in spans]
         blocks = np.fromiter(chain.from_iterable(tables), np.int64)
         if blocks.size and not 0 <= blocks.min() <= blocks.max() < cache.blocks:
@@ -29,18 +30,19 @@ class Step:
             row, length, context, _ = span
             if length == 1 or length * heads <= _FEW_QUERIES * cache.kv_heads:
                 tokens += [(row + at, context - length + at + 1, first) for at in range(length)]
-            elif flash.pays(cache.dtype, cache.head_dim):
+            elif self._flash:
                 runs.append((row, length, context, first))
             else:
                 self.left.append(span)
-        self.tables = torch.from_numpy(blocks)
-        self.tokens = torch.from_numpy(np.array(tokens, np.int64)) if tokens else None
+        self.tensors = (listed(tokens), flash.plan(runs, heads, cache.kv_heads, causal=True), torch.from_numpy(blocks))
         self._threads = threads_for(sum(context for _, context, _ in tokens) * cache.kv_heads * cache.head_dim)
-        self.runs = flash.Plan(runs, heads, cache.kv_heads, causal=True) if runs else None
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
-        """Fills the rows of `out` that are not `left`. Both it and `q` are contiguous."""
-        if self.tokens is not None:
-            decode.attend(q, keys, values, out, self.tokens, self.tables, self._threads)
-        if self.runs:
-            flash.attend(q, keys, values, out, self.runs, self.tables)
+        """Fills the rows of `out` that are not `left`. Both it and `q` are contiguous.
+
+        A kernel is called even if it has no token, so that one step's tape serves any other.
+        """
+        tokens, pieces, tables = self.tensors
+        decode.attend(q, keys, values, out, tokens, tables, self._threads)
+        if self._flash:
+            flash.attend(q, keys, values, out, pieces, tables)

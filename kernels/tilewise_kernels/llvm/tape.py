@@ -1,21 +1,26 @@
 """A CPU's counterpart of a CUDA graph: the calls of compiled kernels, recorded once and replayed without Python."""
 
+import logging
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tilewise_kernels.llvm.compiler import barrier, kernel, recording
-from tilewise_kernels.llvm.language import COUNTERS, Code
+from tilewise_kernels.llvm.language import Code
 
-_FRAME = 32  # integers of one call: its counters, its arguments and, last, its kernel's address
-_HARMLESS = {"__get__", "contiguous", "data_ptr", "flatten", "numel", "split_with_sizes", "stride", "view"}
+logger = logging.getLogger(__name__)
+
+_FRAME = 32  # integers of one call: its counter, its arguments and, last, its kernel's address
+_QUESTIONS = {"__get__", "__len__", "data_ptr", "numel", "stride"}
+_VIEWS = {"chunk", "contiguous", "flatten", "split_with_sizes", "unflatten", "view"}
 
 
 class NotRecordable(Exception):
@@ -26,14 +31,14 @@ class Tape:
     """Work on rows, in which every kernel takes them all. A replay may have other inputs, with fewer rows."""
 
     def __init__(self, work: Callable[[], Tensor], inputs: Sequence[Tensor]) -> None:
-        """No kernel runs. Whatever else than `inputs` the work reads must outlive the tape."""
+        """No kernel runs. The tape keeps all tensors that its kernels read."""
         with recording() as calls, _Workspace() as self._workspace:
             self._result = work()
         self._calls = calls  # a kernel that two threads compiled at once may have no other owner
         self._frames = np.zeros((len(calls), _FRAME), np.int64)
         for frame, (called, arguments) in zip(self._frames, calls, strict=True):
-            frame[COUNTERS : COUNTERS + len(arguments)], frame[-1] = arguments, called.address
-        if (self._frames[:, COUNTERS] != len(self._result)).any():
+            frame[1 : 1 + len(arguments)], frame[-1] = arguments, called.address
+        if (self._frames[:, 1] != len(self._result)).any():
             raise NotRecordable("a kernel takes other rows than the result has")
         if any(((self._frames > x.data_ptr()) & (self._frames < x.data_ptr() + x.nbytes)).any() for x in inputs):
             raise NotRecordable("a kernel takes a part of an input")
@@ -42,11 +47,30 @@ class Tape:
     def replay(self, rows: int, inputs: Sequence[Tensor]) -> Tensor:
         """`inputs` are laid out as those that were recorded. The result is valid until the next replay."""
         frames = self._frames
-        frames[:, :COUNTERS], frames[:, COUNTERS] = 0, rows
+        frames[:, :2] = 0, rows
         for uses, each in zip(self._uses, inputs, strict=True):
             frames[uses] = each.data_ptr()
         _replay()(torch.get_num_threads(), len(frames), frames.ctypes.data, barrier())
         return self._result[:rows]
+
+
+class Tapes:
+    """Work is recorded the second time that its key comes up, since a recording takes longer than a replay saves."""
+
+    def __init__(self, most: int) -> None:
+        self._met: LRUCache[Hashable, bool] = LRUCache(256)  # whether it may be recordable
+        self._tapes: LRUCache[Hashable, Tape] = LRUCache(most)
+
+    def get(self, key: Hashable, record: Callable[[], Tape]) -> Tape | None:
+        if key not in self._met:
+            self._met[key] = True
+        elif self._met[key] and key not in self._tapes:
+            try:
+                self._tapes[key] = record()
+            except NotRecordable as error:
+                self._met[key] = False
+                logger.debug("the work %s has no tape: %s", key, error)
+        return self._tapes.get(key)
 
 
 @kernel
@@ -63,7 +87,8 @@ class _Workspace(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._owned: list[Tensor] = []
+        self._owned: dict[int, Tensor] = {}  # by address
+        self._read: list[Tensor] = []
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by bytes
 
     def __torch_function__(
@@ -72,8 +97,10 @@ class _Workspace(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in (Tensor.new_empty, torch.empty_like) and len(args) <= 2:
             return self._empty(args[1] if args[1:] else args[0].shape, kwargs.get("dtype", args[0].dtype))
-        if function.__name__ not in _HARMLESS:
+        if function.__name__ not in _QUESTIONS | _VIEWS:
             raise NotRecordable(f"it calls {function.__name__}")
+        if function is Tensor.data_ptr and args[0].untyped_storage().data_ptr() not in self._owned:
+            self._read.append(args[0])
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and result.data_ptr() != args[0].data_ptr():
             raise NotRecordable(f"its {function.__name__} makes a copy")
@@ -84,9 +111,9 @@ class _Workspace(TorchFunctionMode):
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size]
         if not free:
-            self._owned.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
-            free.append(self._owned[-1])
+            free.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
         memory = free.pop()
+        self._owned[memory.data_ptr()] = memory
         lease = memory.numpy()
         weakref.finalize(lease, free.append, memory)
         return torch.from_numpy(lease).view(dtype).view(shape)

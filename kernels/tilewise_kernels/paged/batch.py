@@ -35,12 +35,9 @@ class PagedBatch:
     compiled: Step | None = None  # the rows that are in no group, on the CPU path
 
     @property
-    def by_token(self) -> tuple[Tensor, ...]:
-        """All that the kernels read of the plan, if the CPU path takes each row alone. Otherwise it is empty."""
-        step = self.compiled
-        if step is None or step.tokens is None or step.runs or self.groups:
-            return ()
-        return (*self.slots, step.tokens, step.tables)
+    def tensors(self) -> tuple[Tensor, ...]:
+        """All that is read of the plan, if compiled CPU kernels take every row. Otherwise it is empty."""
+        return (*self.slots, *self.compiled.tensors) if self.compiled and not self.groups else ()
 
     @classmethod
     def build(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilewise_kernels.quantized import portable
-from tilewise_kernels.quantized.cpu import TiledProduct
+from tilewise_kernels.quantized.cpu import CpuProduct
 from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, Coding, Product, QuantizedMatrix, finish
 
 __all__ = ["FLOAT8", "INT4", "INT8", "Coding", "Product", "QuantizedMatrix", "finish", "prepare"]
@@ -13,5 +13,5 @@ __all__ = ["FLOAT8", "INT4", "INT8", "Coding", "Product", "QuantizedMatrix", "fi
 def prepare(matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Product:
     """From a matrix on the host, for inputs of `dtype` on `device`. The result holds no part of `matrix`."""
     if device.type == "cpu":
-        return TiledProduct(matrix, bias, dtype)
+        return CpuProduct(matrix, bias, dtype)
     return portable.choose(matrix, dtype, device)(matrix, None if bias is None else bias.to(dtype), device)

@@ -1,4 +1,4 @@
-"""Three ways to multiply inputs by words of codes. A word is 32 bits of one output. Lanes are outputs."""
+"""Two ways to multiply inputs by words of codes. A word is 32 bits of one output. Lanes are outputs."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,6 @@ class Floats:
     lanes: int  # of a register
 
     inputs = 1  # that one step multiplies
-    element = "float"  # of the sums
 
     def decode(self, words: Value, zeros: Value) -> list[Value]:
         """For each step, 32 bits a lane that `multiply` takes."""
@@ -62,21 +61,6 @@ class Pairs(Floats):
 
     def multiply(self, sums: Value, weights: Value, x: Pointer) -> Value:
         return multiply_pairs(sums, weights, x.view(torch.int32).load().repeat(self.lanes))
-
-
-@dataclass(frozen=True)
-class Quads(Floats):
-    """Four int8 inputs at a time, with VNNI. The codes are taken as they are, so the sums must start offset."""
-
-    inputs = 4
-    element = "i32"
-
-    def decode(self, words: Value, zeros: Value) -> list[Value]:
-        return [words]
-
-    def multiply(self, sums: Value, weights: Value, x: Pointer) -> Value:
-        quad = x.view(torch.int32).load().repeat(self.lanes)
-        return sums.code.call(sums, f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", sums, weights, quad)
 
 
 def _look_up(table: tuple[float, ...], codes: Value) -> Value:

@@ -10,22 +10,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewise_kernels.llvm import dense
 from tilewise_kernels.llvm.compiler import DTYPES, Kernel, target, threads_for
 from tilewise_kernels.llvm.functions import FUSED
-from tilewise_kernels.quantized import tiled
-from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs, Quads
-from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish
+from tilewise_kernels.quantized import rounded, tiled
+from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs
+from tilewise_kernels.quantized.matrix import QuantizedMatrix, finish
 
 
-class TiledProduct:
+class CpuProduct:
+    def __init__(self, matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._dtype = dtype if dtype in DTYPES else torch.float32
+        self._product = (
+            dense.Product(matrix.codes, bias, rounded.RoundedTile, self._dtype, matrix.scales.float())
+            if rounded.pays(matrix)
+            else _Decoding(matrix, bias, self._dtype)
+        )
+        self.nbytes = self._product.nbytes
+
+    def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        if x.dtype != self._dtype:
+            return finish(self(x.to(self._dtype), activation).to(x.dtype), None, residual)
+        if activation is not None and activation not in FUSED:
+            return finish(self(x), activation, residual)
+        return self._product(x, activation, residual)
+
+
+class _Decoding:
+    """Turns codes into floats as it multiplies."""
+
     def __init__(self, matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
         machine = target()
         self._outputs, self._inputs = matrix.codes.shape
-        self._dtype = dtype if dtype in DTYPES else torch.float32
+        self._dtype, self._scale_dtype = dtype, matrix.scales.dtype
         self._panel = panel = machine.lanes * machine.registers // 8
         self._most_together = 6 if machine.lanes == 16 else 4
-        self._arithmetic = _arithmetic(matrix, self._dtype)
-        self._scale_dtype, self._rounds = matrix.scales.dtype, isinstance(self._arithmetic, Quads)
+        arithmetic = Pairs if machine.pairs and dtype == torch.bfloat16 else Floats
+        self._arithmetic = arithmetic(matrix.coding, machine.lanes)
         self._kernels: dict[tuple[int, str | None], Kernel] = {}
 
         columns, spans = _spans(matrix.groups, len(SHIFTS[matrix.coding.bits]))
@@ -38,24 +59,19 @@ class TiledProduct:
         self._sizes = (len(spans), self._width, matrix.scales.shape[1], self._outputs)
         self.nbytes = sum(tensor.nbytes for tensor in (*self._tensors, self._columns) if tensor is not None)
 
-    def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
         *leading, width = x.shape
         if width != self._inputs:
             raise ValueError(f"rows of {width} values, but the layer takes {self._inputs}")
-        if x.dtype != self._dtype:
-            return finish(self(x.to(self._dtype), activation).to(x.dtype), None, residual)
-        if activation is not None and activation not in FUSED:
-            return finish(self(x), activation, residual)
         out, rows = x.new_empty((*leading, self._outputs)), math.prod(leading)
         if residual is not None and (residual.shape != out.shape or residual.dtype != out.dtype):
-            return self(x, activation) + residual
+            return self(x, activation, None) + residual
         added = None if residual is None else residual.contiguous()
         x = x.contiguous() if self._columns is None else F.pad(x, (0, 1)).index_select(-1, self._columns).contiguous()
-        x, factors = self._round(x, rows) if self._rounds else (x, x)
         self._kernel(min(rows, 2 * self._most_together), activation)(
             threads_for(rows * self._width * self._outputs // 4),
             rows,
-            *(x.data_ptr(), factors.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
+            *(x.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
             *map(Tensor.data_ptr, self._tensors),
             *self._sizes,
         )
@@ -66,27 +82,9 @@ class TiledProduct:
         if (rows, activation) not in self._kernels:
             many = rows > self._most_together
             together, last = (rows + 1) // 2 if many else max(rows, 1), (self._outputs - 1) % self._panel + 1
-            sizes = (self._dtype, self._scale_dtype, self._panel, last, together, many and not self._rounds)
+            sizes = (self._dtype, self._scale_dtype, self._panel, last, together, many)
             self._kernels[rows, activation] = tiled.product(self._arithmetic, *sizes, activation)
         return self._kernels[rows, activation]
-
-    def _round(self, x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        levels = torch.empty_like(x, dtype=torch.int8)
-        factors = x.new_empty((rows, self._sizes[0], 2), dtype=torch.float32)
-        pointers = (x.data_ptr(), levels.data_ptr(), factors.data_ptr())
-        tiled.round_rows(self._dtype, self._width)(threads_for(rows * self._width), rows, *pointers)
-        return levels, factors
-
-
-def _has_vnni() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx512_vnni" if target().lanes == 16 else "avx_vnni"))
-
-
-def _arithmetic(matrix: QuantizedMatrix, dtype: torch.dtype) -> Floats:
-    machine, by_row = target(), matrix.scales.shape[1] == 1
-    if matrix.round_inputs and matrix.coding == INT8 and by_row and matrix.symmetric and _has_vnni():
-        return Quads(matrix.coding, machine.lanes)
-    return (Pairs if machine.pairs and dtype == torch.bfloat16 else Floats)(matrix.coding, machine.lanes)
 
 
 def _spans(groups: Tensor, per_word: int) -> tuple[Tensor, Tensor]:

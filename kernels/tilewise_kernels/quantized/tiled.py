@@ -7,7 +7,7 @@ import torch
 from tilewise_kernels.llvm.compiler import kernel
 from tilewise_kernels.llvm.functions import activated, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
-from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Quads
+from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats
 
 SPAN = 128  # inputs at most
 BLOCK = 96  # rows whose sums stay in the first cache, beside one span of a panel
@@ -25,9 +25,7 @@ def product(
     staged: bool,  # a span is decoded once, for all the rows of a block
     activation: str | None,
 ) -> None:
-    rounded = isinstance(arithmetic, Quads)
-    x, factors = code.tensor(torch.int8 if rounded else dtype), code.tensor(torch.float32)
-    out, residual = code.tensor(dtype), code.tensor(dtype)
+    x, out, residual = (code.tensor(dtype) for _ in range(3))
     words, zeros, bias = code.tensor(torch.int32), code.tensor(torch.uint8), code.tensor(torch.float32)
     scales = code.tensor(torch.float32 if scale_dtype == torch.float32 else torch.bfloat16)
     spans, span_count, width, groups, outputs = code.tensor(torch.int64), *(code.integer() for _ in range(4))
@@ -46,22 +44,15 @@ def product(
             span.begin(words + (own * (width // span.per_word) + first) * panel, length, zeros + at_group)
             for bunch in code.range(height, together):
                 rows = [(top + bunch + at).at_most(code.rows - 1) for at in range(together)]
-                own_factors = [factors + (row * span_count + index) * 2 for row in rows]
-                starts = [(each + 1).view(torch.int32).load() if rounded else code.constant(0) for each in own_factors]
-                sums = span.multiply([x + (row * width + first * span.per_word) for row in rows], starts, width)
+                sums = span.multiply([x + (row * width + first * span.per_word) for row in rows], width)
                 own_scales = [_scales(scales + at_group + at, scale_dtype, arithmetic.lanes) for at in span.registers]
                 for offset, own_sums in enumerate(sums):
-                    factor = own_factors[offset].load()
                     for at, term, scale in zip(span.registers, own_sums, own_scales, strict=True):
-                        scaled = term.cast("sitofp", "float") * factor if rounded else term * scale
                         total = totals + (bunch + offset) * panel + at
-                        total.store(total.load(term.lanes) + scaled)
+                        total.store(total.load(term.lanes) + term * scale)
 
         for row in code.range(height):
-            y = (totals + row * panel).load(panel)
-            if rounded:  # its weights have one scale for all spans
-                y = y * _scales(scales + own * panel, scale_dtype, panel)
-            y = activated(y + (bias + own * panel).load(panel), activation, dtype)
+            y = activated((totals + row * panel).load(panel) + (bias + own * panel).load(panel), activation, dtype)
             for count, applies in [(panel, own < panels - 1), (last, own.equals(panels - 1))]:
                 with code.when(applies):
                     store_sum(y.pick(range(count)), residual, out, (top + row) * outputs + own * panel)
@@ -85,13 +76,13 @@ class _Span:
                     for at, vector in zip(self.registers, vectors, strict=True):
                         (self.stage + (word * self.steps + step) * self.panel + at).store(vector)
 
-    def multiply(self, rows: list[Pointer], starts: list[Value], stride: Value) -> list[list[Value]]:
+    def multiply(self, rows: list[Pointer], stride: Value) -> list[list[Value]]:
         """By row, then by register."""
         if len(rows) > 2:  # the next rows are too far apart for the processor to guess
             for row in rows:
                 for at in range(0, SPAN, 64 // row.dtype.itemsize):
                     (row + stride * len(rows) + at).prefetch()
-        sums = [[Variable(start.repeat(self.lanes)) for _ in self.registers] for start in starts]
+        sums = [[Variable(self.code.constant(0, lanes=self.lanes)) for _ in self.registers] for _ in rows]
         for column, vectors in self._weights():
             for row, totals in zip(rows, sums, strict=True):
                 for total, vector in zip(totals, vectors, strict=True):
@@ -116,31 +107,6 @@ class _Span:
             (here + (SPAN // 4 * self.panel + at)).prefetch()
         loaded = ((here + at).load(self.lanes) for at in self.registers)
         return list(zip(*map(self.arithmetic.decode, loaded, self.zeros), strict=True))
-
-
-@kernel
-def round_rows(code: Code, dtype: torch.dtype, width: int) -> None:
-    """To int8, with two factors for each span of each row: its scale, and the sum that undoes the codes' zero."""
-    x, out, factors, rows = code.tensor(dtype), code.tensor(torch.int8), code.tensor(torch.float32), code.rows
-    whole, rest = divmod(width, SPAN)
-
-    def round_span(row: Value, span: Value, length: int) -> None:
-        values = (x + (row * width + span * SPAN)).load(length)
-        # As integers, magnitudes compare faster, and a NaN is the largest, so it reaches the result.
-        magnitudes, like = values.cast("bitcast", "i32") & 0x7FFFFFFF, code.constant(0, "i32")
-        peak = code.call(like, f"llvm.vector.reduce.umax.v{length}i32", magnitudes).cast("bitcast", "float")
-        levels = (values * (code.constant(127) / peak.at_least(1e-30))).apply("roundeven")
-        (out + (row * width + span * SPAN)).store(levels.cast("fptosi", "i32").cast("trunc", "i8"))
-        own = factors + (row * (whole + bool(rest)) + span) * 2
-        own.store(peak * (1 / 127))
-        (own + 1).view(torch.int32).store((levels.sum() * -128).cast("fptosi", "i32"))
-
-    for top in code.shared_range((rows + 15) // 16):
-        for row in code.range((rows - top * 16).at_most(16)):
-            for span in code.range(whole):
-                round_span(top * 16 + row, span, SPAN)
-            if rest:
-                round_span(top * 16 + row, code.constant(whole, "i64"), rest)
 
 
 def _scales(scales: Pointer, dtype: torch.dtype, lanes: int) -> Value:

@@ -1,0 +1,117 @@
+"""The product of bfloat16 matrices in 16-bit fixed point, with a third fewer multiplications.
+
+Zen multiplies in two of its four vector units. Winograd's identity gives the other two a share of the work:
+
+    x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
+
+The last two terms belong to one row each, so they are summed beforehand. In floats the identity would lose precision.
+In integers it is exact, also where a sum wraps on the way.
+"""
+
+import torch
+from torch import Tensor
+
+from tilewise_kernels import cpu
+from tilewise_kernels.llvm import compiler
+from tilewise_kernels.llvm.dense import LINE, Sums
+from tilewise_kernels.llvm.functions import multiply_pairs
+from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
+from tilewise_kernels.llvm.spans import NOTES, SCALE, START, IntegerTile, spans
+
+_LONGEST = 46_300  # a span's norm. With what rounding adds it is below the root of 2**31, so a result fits 32 bits.
+_GREATEST = 2**14 - 2  # value, so that the sum of two fits 16 bits
+_ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its low bits
+
+
+def pays(dtype: torch.dtype) -> bool:
+    """Intel adds vectors in the same two units that multiply them."""
+    return dtype == torch.bfloat16 and cpu.is_zen()
+
+
+class FixedTile(IntegerTile):
+    """Of every three lines, two go by the identity, which keeps all four units busy."""
+
+    span = 36  # 1,152 values, whose rounding costs at most a third of what rounding the result to bfloat16 does
+
+    @classmethod
+    def units(cls, weight: Tensor) -> Tensor:
+        lines = weight.shape[1] // (2 * LINE)
+        units = weight.new_empty((len(weight), lines * LINE + -(-lines // cls.span) * NOTES), dtype=torch.int32)
+        threads = compiler.threads_for(weight.numel())
+        _round_weights()(threads, len(weight), weight.data_ptr(), units.data_ptr(), lines, units.stride(0))
+        return units
+
+    def heights(self) -> tuple[int, ...]:
+        return (4, 10)
+
+    def _round(self, row: Pointer, target: Pointer, first: Value, count: Value) -> tuple[Value, Value]:
+        stride = self.height * LINE
+        return _round(row.view(torch.float32) + first * LINE, target + first * stride, count, stride)
+
+    def _add_span(self, sums: Sums, first: Value, count: Value) -> None:
+        threes = count // 3 * 3
+        for line in (first + index for index in self.code.range(threes, 3)):
+            for step in self.code.range(LINE):
+                self._prefetch((line * LINE + step * 3) * 2)
+                for at in (0, LINE):  # the bunch's next three lines, which are read in no order that can be guessed
+                    (self._bunch + ((line + 3) * LINE + step * 3) * self.height + at).prefetch()
+                weights = list(zip(*(self._weights(line, step, later) for later in range(2)), strict=True))
+                for row, totals in enumerate(sums):
+                    x0, x1 = (_pairs(self._unit(line, step, row, later)) for later in range(2))
+                    for total, (w0, w1) in zip(totals, weights, strict=True):
+                        total.set(_add_pairs(total.get(), x0 + _pairs(w1), x1 + _pairs(w0)))
+                self._add_step(sums, line, step, later=2)
+        super()._add_span(sums, first + threes, count - threes)
+
+    def _add_product(self, total: Value, weights: Value, unit: Value) -> Value:
+        return _add_pairs(total, weights, unit)
+
+    def _as_floats(self, sums: Value, span: Value, at: int) -> Value:
+        scales, starts = ((self._panel_note(span * NOTES + note) + at).load(self.lanes) for note in (SCALE, START))
+        return (sums + starts.cast("bitcast", "i32")).cast("sitofp", "float") * scales
+
+
+@compiler.kernel
+def _round_weights(code: Code) -> None:
+    weight, units = code.tensor(torch.float32), code.tensor(torch.float32)
+    lines, stride = code.integer(), code.integer()
+    for top in (index * 32 for index in code.shared_range(code.rows // 32)):  # rows come in whole panels
+        for row in (top + offset for offset in code.range(32)):
+            source, target = weight + row * lines * LINE, units + row * stride
+            for index, first, count in spans(lines, FixedTile.span):
+                for note, value in enumerate(_round(source + first * LINE, target + first * LINE, count, LINE)):
+                    (target + (lines * LINE + index * NOTES + note)).store(value)
+
+
+def _round(row: Pointer, target: Pointer, lines: Value, stride: int) -> tuple[Value, Value]:
+    """From pairs of bfloat16 to pairs of integers, with `stride` from line to line. A NaN reaches the scale."""
+    code = lines.code
+    squares, peak = Variable(code.constant(0, lanes=LINE)), Variable(code.constant(0, "i16", 2 * LINE))
+    for line in code.range(lines):
+        values = (row + line * LINE).load(LINE)
+        squares.set(multiply_pairs(squares.get(), values, values))
+        peak.set(peak.get().at_least(_pairs(values) & 0x7FFF))  # magnitudes are ordered as their bits
+    greatest = (peak.get().cast("zext", "i32") << 16).max().cast("bitcast", "float")
+    scale = (squares.get().sum().at_least(1e-30).apply("sqrt") / _LONGEST).at_least(greatest / _GREATEST)
+
+    inverse = code.constant(1) / scale
+    for line in code.range(lines):
+        bits = (row + line * LINE).load(LINE).cast("bitcast", "i32")
+        floats = (half.cast("bitcast", "float") for half in (bits << 16, bits & -(2**16)))
+        low, high = ((half * inverse + _ROUNDER).cast("bitcast", "i32") for half in floats)
+        (target + line * stride).store(low & 0xFFFF | high << 16)
+
+    correction = Variable(code.constant(0, "i32", LINE))
+    for line in code.range(lines // 3 * 3, 3):
+        correction.set(_add_pairs(correction.get(), *((target + (line + at) * stride).load(LINE) for at in range(2))))
+    return scale, correction.get().sum() * -1
+
+
+def _pairs(units: Value) -> Value:
+    return units.cast("bitcast", "i16")
+
+
+def _add_pairs(total: Value, left: Value, right: Value) -> Value:
+    """Adds to each 32-bit lane the products of the two integers in that lane of each operand."""
+    operands = (operand.cast("bitcast", "i32") for operand in (left, right))
+    return total.code.call(total, "llvm.x86.avx512.vpdpwssd.512", total, *operands)

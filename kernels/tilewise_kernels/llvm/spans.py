@@ -1,0 +1,59 @@
+"""Products in integers. Inputs are rounded as they are copied, a span at a time, so an outlier harms only its span."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+
+from tilewise_kernels.llvm.dense import LINE, Sums, Tile
+from tilewise_kernels.llvm.language import Pointer, Value
+
+NOTES = 2  # units that describe a span of one row. They follow all the row's values.
+SCALE, START = range(NOTES)  # what one level is worth, and the integer at which the span's sums begin
+
+
+class IntegerTile(Tile, ABC):
+    span: int  # lines
+
+    def lines_of_notes(self) -> Value:
+        return ((self.lines + self.span - 1) // self.span * NOTES + LINE - 1) // LINE
+
+    def copy(self, row: Pointer, target: Pointer) -> None:
+        for index, first, count in spans(self.lines, self.span):
+            for note, value in enumerate(self._round(row, target, first, count)):
+                (self._notes(target, index) + note).store(value)
+
+    def _multiply(self, rows: int) -> None:
+        self._finish(self._start([self.code.constant(0)] * rows))
+        for index, first, count in spans(self.lines, self.span):
+            notes = [self._notes(self._bunch, index) + row * LINE for row in range(rows)]
+            sums = self._start([(own + START).view(torch.int32).load() for own in notes])
+            self._add_span(sums, first, count)
+            for row, (totals, own) in enumerate(zip(sums, notes, strict=True)):
+                for at, total in zip((0, self.lanes), totals, strict=True):
+                    place, term = self.sums + (row * self.width + at), self._as_floats(total.get(), index, at)
+                    place.store(place.load(self.lanes) + term * (own + SCALE).load())
+
+    @abstractmethod
+    def _round(self, row: Pointer, target: Pointer, first: Value, count: Value) -> tuple[Value, Value]:
+        """Copies so many lines from `first` on, and returns their notes."""
+
+    def _add_span(self, sums: Sums, first: Value, count: Value) -> None:
+        for line in self.code.range(count):
+            self._add_line(sums, first + line)
+
+    def _as_floats(self, sums: Value, span: Value, at: int) -> Value:
+        """A span's sums for the panel's outputs from `at` on."""
+        return sums.cast("sitofp", "float")
+
+    def _notes(self, row: Pointer, span: Value) -> Pointer:
+        return row + ((self.lines + span * NOTES // LINE) * (self.height * LINE) + span * NOTES % LINE)
+
+    def _panel_note(self, index: Value | int) -> Pointer:
+        return self._panel + (self.lines * LINE + index) * self.width
+
+
+def spans(lines: Value, span: int) -> Iterator[tuple[Value, Value, Value]]:
+    """A loop over each one's number, first line and count of lines."""
+    for index in lines.code.range((lines + span - 1) // span):
+        yield index, index * span, (lines - index * span).at_most(span)
