@@ -7,17 +7,23 @@ from torch import Tensor
 
 from tilewise_kernels.dispatch import INTERPRETED, kernel
 from tilewise_kernels.llvm import compiler, flash
+from tilewise_kernels.llvm.queries import Queries
+from tilewise_kernels.llvm.rounded_queries import RoundedQueries
 
 
-def packed_attention(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[int, ...]) -> Tensor:
-    """Attend within each segment, `offsets[i]:offsets[i + 1]`. All tensors are [tokens, heads, head_dim]."""
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[int, ...], *, int8: bool = False) -> Tensor:
+    """Attend within each segment, `offsets[i]:offsets[i + 1]`. All tensors are [tokens, heads, head_dim].
+
+    `int8` allows its products to be rounded to 8 bits, which a CPU with VNNI does.
+    """
     if (q.is_cuda or INTERPRETED) and (fused := kernel("packed_attention", q.device, q.dtype, *q.shape[1:])):
         return fused(q, k, v, offsets)
     out = q.new_empty(q.shape)
     segments = [(start, end - start) for start, end in pairwise(offsets) if end > start]
     if segments and _suits_flash(q, k, v) and offsets[0] >= 0 and max(offsets) <= len(q):
         runs = [(start, length, length, start) for start, length in segments]
-        flash.attend(q, k, v, out, flash.plan(runs, q.shape[1], q.shape[1], causal=False))
+        kind = RoundedQueries if int8 and compiler.has_vnni() else Queries
+        flash.attend(q, k, v, out, flash.plan(runs, q.shape[1], q.shape[1], causal=False), kind=kind)
         return out
     for length, equal in groupby(segments, key=lambda segment: segment[1]):
         starts = [start for start, _ in equal]

@@ -181,7 +181,9 @@ class _Embeddings(nn.Module):
         return states.with_values(states.values + added.to(table.dtype))
 
 
-class _Attention(nn.Module):
+class TileAttention(nn.Module):
+    int8 = False  # whether the kernels may round its products so
+
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         parts = dict.fromkeys(("q_proj", "k_proj", "v_proj"), config.width)
@@ -198,14 +200,15 @@ class _Attention(nn.Module):
         q, k, v = (part.unflatten(-1, (self.heads, -1)) for part in (self.q_norm(q), self.k_norm(k), v))
         if rotation is not None:
             q, k = kernels.rotate(q, rotation), kernels.rotate(k, rotation)
-        return self.out_proj(kernels.packed_attention(q, k, v, offsets).flatten(1), residual=residual)
+        attended = kernels.packed_attention(q, k, v, offsets, int8=self.int8)
+        return self.out_proj(attended.flatten(1), residual=residual)
 
 
 class _Layer(nn.Module):
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
         self.layer_norm1 = config.make_norm()
-        self.self_attn = _Attention(config)
+        self.self_attn = TileAttention(config)
         self.layer_norm2 = config.make_norm()
         mlp = GatedMLP if config.gated_mlp else MLP
         self.mlp = mlp(config.width, config.mlp_width, config.width, config.activation, bias=config.bias)

@@ -96,6 +96,11 @@ def takes(x: torch.Tensor) -> bool:
     return x.is_cpu and x.dtype in DTYPES and not INTERPRETED
 
 
+def has_vnni() -> bool:
+    """Whether the processor multiplies bytes four at a time, in the registers that kernels use."""
+    return bool(_machine_features().get("avx512vnni" if target().lanes == 16 else "avxvnni"))
+
+
 def listed(records: Sequence[Sequence[int]]) -> torch.Tensor:
     """Their number, then their fields, in int64. The number is no argument, so a tape can replay with other records."""
     return torch.from_numpy(np.fromiter(chain([len(records)], *records), np.int64))

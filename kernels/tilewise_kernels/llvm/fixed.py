@@ -14,13 +14,12 @@ from torch import Tensor
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler
 from tilewise_kernels.llvm.dense import LINE, Sums
-from tilewise_kernels.llvm.functions import multiply_pairs
+from tilewise_kernels.llvm.functions import levels, multiply_pairs
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.llvm.spans import NOTES, SCALE, START, IntegerTile, spans
 
 _LONGEST = 46_300  # a span's norm. With what rounding adds it is below the root of 2**31, so a result fits 32 bits.
 _GREATEST = 2**14 - 2  # value, so that the sum of two fits 16 bits
-_ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its low bits
 
 
 def pays(dtype: torch.dtype) -> bool:
@@ -98,7 +97,7 @@ def _round(row: Pointer, target: Pointer, lines: Value, stride: int) -> tuple[Va
     for line in code.range(lines):
         bits = (row + line * LINE).load(LINE).cast("bitcast", "i32")
         floats = (half.cast("bitcast", "float") for half in (bits << 16, bits & -(2**16)))
-        low, high = ((half * inverse + _ROUNDER).cast("bitcast", "i32") for half in floats)
+        low, high = (levels(half * inverse) for half in floats)
         (target + line * stride).store(low & 0xFFFF | high << 16)
 
     correction = Variable(code.constant(0, "i32", LINE))

@@ -1,7 +1,7 @@
 """Functions that several kernels use."""
 
 import math
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -66,6 +66,23 @@ def multiply_pairs(total: Value, left: Value, right: Value) -> Value:
     """Adds to each of 16 float32 lanes the products of the two bfloat16 values in that lane of each operand."""
     pairs = (operand.cast("bitcast", "bfloat") for operand in (left, right))
     return total.code.call(total, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
+
+
+def add_quads(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Adds to each 32-bit lane the products of the four bytes in that lane of each operand. It takes VNNI."""
+    quads = (operand.cast("bitcast", "i32") for operand in (unsigned, signed))
+    return total.code.call(total, f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", total, *quads)
+
+
+def levels(x: Value) -> Value:
+    """The nearest integers, for magnitudes below 2**22."""
+    return (x + 1.5 * 2**23).cast("bitcast", "i32") - 0x4B400000
+
+
+def greatest_magnitude(*values: Value) -> Value:
+    """As integers, magnitudes compare faster, and a NaN is the greatest."""
+    magnitudes = (x.cast("bitcast", "i32") & 0x7FFFFFFF for x in values)
+    return reduce(Value.at_least, magnitudes).max().cast("bitcast", "float")
 
 
 def per_unit(code: Code, dtype: torch.dtype) -> int:

@@ -1,12 +1,14 @@
 """Filling a model in which some linear layers are quantized."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
 from tilewise.contract.errors import CheckpointError
 from tilewise.contract.spec import ModelSpec
 from tilewise.layers.basic import FusedLinear, Linear
+from tilewise.layers.vit import TileAttention
 from tilewise.runner.quantization.files import QuantizedFiles
 from tilewise.runner.quantization.linear import Part, QuantizedLinear
 from tilewise.runner.weights import Model, Source, WeightReader, as_parts, fill, own_share, row_order
@@ -53,15 +55,20 @@ def load_quantized(
 
 
 def load_as_int8(model: Model, source: Source, dtype: torch.dtype, device: torch.device) -> int:
-    """Returns the bytes taken. Patch embeddings stay as they are: they are small, and they read the pixels."""
+    """Returns the bytes taken. Patch embeddings stay as they are: they are small, and they read the pixels.
+
+    Only the vision model's inputs are rounded. The decoder's would cost most accuracy and gain little speed.
+    """
 
     def parts(module: Linear, name: str) -> Sequence[Part] | None:
         if module.weight.ndim > 2:
             return None
-        return [
-            QuantizedMatrix.round(part.cpu()) for part in own_share(module, source(module, name, module.weight.shape))
-        ]
+        own = own_share(module, source(module, name, module.weight.shape))
+        return [replace(QuantizedMatrix.round(part.cpu()), round_inputs=name.startswith("vision.")) for part in own]
 
+    for module in model.modules():
+        if isinstance(module, TileAttention):
+            module.int8 = True
     return _materialize(model, parts, source, dtype, device)
 
 

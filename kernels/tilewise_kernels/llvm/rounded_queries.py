@@ -1,0 +1,129 @@
+"""Flash attention in int8, for bidirectional attention, where no query is kept from a key that sets a scale.
+
+Each query and key has a scale, and so has each column of the values. Weights are relative to the greatest in their
+chunk, which takes a pass over its scores first.
+"""
+
+import math
+from functools import reduce
+
+import torch
+
+from tilewise_kernels.llvm.functions import add_quads, exp2, greatest_magnitude, levels
+from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
+from tilewise_kernels.llvm.queries import CHUNK, HEAVIEST, ROWS, Queries, RowAt
+
+_TOP = math.log2(255)
+
+
+class RoundedQueries(Queries):
+    """The instruction takes one operand without a sign. That is a query with 128 added, or a weight."""
+
+    def __init__(self, code: Code, dtype: torch.dtype, head_dim: int) -> None:
+        super().__init__(code, dtype, head_dim)
+        self.scores, self.value_scales = code.buffer(CHUNK * self.width), code.buffer(head_dim)
+        self.query_scales, self.best, self.worth = (code.buffer(self.width) for _ in range(3))
+
+    def room(self, context: Value) -> Value:
+        return (context + CHUNK) * (self.units + 2)
+
+    def pack(self, key_at: RowAt, value_at: RowAt, context: Value, memory: Pointer) -> None:
+        """A key is followed by its scale, and by the sum that undoes the queries' 128."""
+        code, head_dim = self.code, self.head_dim
+        self.keys, self.values = memory, memory + self.room(context)
+        total, greatest = (Variable(code.constant(least, lanes=head_dim)) for least in (0, 1e-30))
+        for key in code.range(context):
+            total.set(total.get() + key_at(key).load(head_dim))
+            greatest.set(greatest.get().at_least(value_at(key).load(head_dim).apply("fabs")))
+        mean = total.get() / context.cast("sitofp", "float")  # it adds the same to all scores of a query
+        inverse = code.constant(127) / greatest.get()
+        self.value_scales.store(greatest.get() * (1 / 127))
+
+        for first in code.range((context + CHUNK - 1) // CHUNK * CHUNK, 4):
+            for key in (first + offset for offset in code.range(4)):
+                (rounded, scale), place = _rounded(key_at(key).load(head_dim) - mean), self._key(key)
+                place.store(rounded.cast("trunc", "i8"))
+                (place + self.units).store(scale)
+                (place + self.units + 1).store(rounded.sum() * -128)
+            values = [levels(value_at(first + offset).load(head_dim) * inverse) & 0xFF for offset in range(4)]
+            (self.values + first // 4 * head_dim).store(_quads(values))
+
+    def result(self, lane: Value) -> Value:
+        return super().result(lane) * self.value_scales.load(self.head_dim)
+
+    def _values_in_unit(self) -> int:
+        return 4
+
+    def _query(self, query: Pointer, lane: Value) -> Value:
+        rounded, scale = _rounded(query.load(self.head_dim))
+        (self.query_scales + lane).store(scale * self.scale)
+        return (rounded + 128).cast("trunc", "i8")
+
+    def _add_chunks(self, keys: Value) -> None:
+        code, width = self.code, self.width
+        for first in code.range(keys, CHUNK):
+            self._score(first)
+            best, before = self.best.load(width) * self.query_scales.load(width), self.peak.load(width)
+            with code.when((best - before > HEAVIEST).any()):
+                self.peak.store(before.at_least(best))
+                self._rescale(exp2(before - self.peak.load(width), torch.float32))
+            self.worth.store(exp2(best - self.peak.load(width), torch.float32))
+            self._soften(first)
+            self._weigh(first)
+
+    def _score(self, first: Value) -> None:
+        """Stores the chunk's scores and each query's best, all without the query's scale."""
+        self.best.store(self.code.constant(-math.inf, lanes=self.width))
+        for key in self.code.range(CHUNK, ROWS):
+            notes = [self._key(first + key + row) + self.units for row in range(ROWS)]
+            starts = [[(own + 1).view(torch.int32).load().repeat(self.lanes)] * len(self.columns) for own in notes]
+            sums = self._product(starts, self._key(first + key), self.units + 2, 1, self.queries, self.units)
+            scaled = [
+                [Variable(total.get().cast("sitofp", "float") * own.load()) for total in totals]
+                for totals, own in zip(sums, notes, strict=True)
+            ]
+            for column, scores in zip(self.columns, zip(*self._masked(scaled, first + key), strict=True), strict=True):
+                (self.best + column).store(reduce(Value.at_least, scores, (self.best + column).load(self.lanes)))
+                for row, score in enumerate(scores):
+                    (self.scores + ((key + row) * self.width + column)).store(score)
+
+    def _soften(self, first: Value) -> None:
+        code = self.code
+        for column in code.range(self.width, self.lanes):
+            best, scale = ((each + column).load(self.lanes) for each in (self.best, self.query_scales))
+            added = Variable(code.constant(0, "i32", self.lanes))
+            for key in code.range(CHUNK, 4):
+                scores = ((self.scores + ((key + row) * self.width + column)).load(self.lanes) for row in range(4))
+                unit = _quads([levels(exp2((score - best) * scale + _TOP, torch.bfloat16)) for score in scores])
+                (self.weights + (key // 4 * self.width + column)).store(unit)
+                added.set(add_quads(added.get(), unit, code.constant(0x01010101, "i32", self.lanes)))
+            self._add(self.total + column, added.get(), column)
+
+    def _weigh(self, first: Value) -> None:
+        zeros = [[self.code.constant(0, "i32", self.lanes) for _ in self.columns]] * ROWS
+        for top in self.code.range(self.head_dim, ROWS):
+            values = self.values + (first // 4 * self.head_dim + top)
+            for row, totals in enumerate(self._product(zeros, values, 1, self.head_dim, self.weights, CHUNK // 4)):
+                for column, total in zip(self.columns, totals, strict=True):
+                    self._add(self.output + ((top + row) * self.width + column), total.get(), column)
+
+    def _add(self, place: Pointer, sums: Value, column: Value | int) -> None:
+        """At what this chunk's weights are worth."""
+        place.store(place.load(self.lanes) + sums.cast("sitofp", "float") * (self.worth + column).load(self.lanes))
+
+    def _add_product(self, total: Value, vector: Value, unit: Value) -> Value:
+        return add_quads(total, vector, unit)
+
+    def _key(self, key: Value) -> Pointer:
+        return self.keys + key * (self.units + 2)
+
+
+def _rounded(values: Value) -> tuple[Value, Value]:
+    """Their levels, and the scale."""
+    peak = greatest_magnitude(values).at_least(1e-15)
+    return levels(values * (values.code.constant(127) / peak)), peak * (1 / 127)
+
+
+def _quads(parts: list[Value]) -> Value:
+    """Four numbers from 0 to 255 in each lane."""
+    return reduce(Value.__or__, (part << 8 * index for index, part in enumerate(parts)))
