@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tilewise.contract.errors import CheckpointError
 
+_MOST_MAPPED = 2**24  # bytes of each file
+
 
 class WeightFiles(Mapping[str, Tensor]):
     """Maps each weight from its file when asked. Only the pages that are used are read, and they do not stay."""
@@ -59,10 +61,19 @@ def _readers(file: Path) -> dict[str, Callable[[], Tensor]]:
     if file.suffix == ".bin":
         tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         return {name: partial(tensors.__getitem__, name) for name in tensors}
-    with safe_open(file, "pt") as opened:
-        return {name: partial(_read, file, name) for name in opened.keys()}  # noqa: SIM118
+    mapped = _Mapped(file)
+    return {name: partial(mapped.read, name) for name in mapped.opened.keys()}  # noqa: SIM118
 
 
-def _read(file: Path, name: str) -> Tensor:
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(name)
+class _Mapped:
+    """Pages stay while their file is open, and opening parses its whole header. So it is opened anew now and then."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self.opened, self._read = file, safe_open(file, "pt"), 0
+
+    def read(self, name: str) -> Tensor:
+        tensor = self.opened.get_tensor(name)
+        self._read += tensor.nbytes
+        if self._read > _MOST_MAPPED:
+            self.opened, self._read = safe_open(self._file, "pt"), 0
+        return tensor
