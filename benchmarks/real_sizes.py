@@ -26,6 +26,25 @@ def _sizes(width: int, inner: int, layers: int, heads: int, **more: Any) -> dict
     return dict(zip(names, (width, inner, layers, heads), strict=True)) | more
 
 
+def _smolvlm() -> Description:
+    cells = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    markers = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
+    tokenizer = testing.small_tokenizer([*markers, *cells], bos="<s>", add_bos=True)
+    text = {"model_type": "llama", "num_key_value_heads": 3, "vocab_size": 49280, "max_position_embeddings": 8192}
+    config = {
+        "model_type": "idefics3",
+        "scale_factor": 4,
+        "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
+        "pad_token_id": tokenizer.eos_token_id,
+        "tie_word_embeddings": False,
+        "vision_config": _sizes(768, 3072, 12, 12, image_size=512, patch_size=16),
+        "text_config": _sizes(576, 1536, 30, 9, **text),
+    }
+    pixels = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
+    files = _files("Idefics3ImageProcessor", pixels, "Idefics3Processor", {"image_seq_len": 64})
+    return Description(config, tokenizer, files)
+
+
 def _llava() -> Description:
     tokenizer = testing.small_tokenizer(["<image>"], kind="sentencepiece", bos="<s>", add_bos=True)
     config = {
@@ -117,8 +136,14 @@ def _files(for_images: str, pixels: dict[str, Any], combined: str, settings: dic
     }
 
 
-MODELS = {"LLaVA-1.5-7B": _llava, "InternVL2-8B": _internvl, "MiniCPM-V-2.6": _minicpmv, "Pixtral-12B": _pixtral}
-FAMILIES = MODELS | {"Qwen2.5-VL-7B": _qwenvl}
+MODELS = {
+    "SmolVLM-256M": _smolvlm,
+    "LLaVA-1.5-7B": _llava,
+    "InternVL2-8B": _internvl,
+    "MiniCPM-V-2.6": _minicpmv,
+    "Pixtral-12B": _pixtral,
+    "Qwen2.5-VL-7B": _qwenvl,
+}
 
 
 def write_metadata(name: str, folder: Path, *, small: bool) -> Path:
@@ -131,7 +156,7 @@ def write_metadata(name: str, folder: Path, *, small: bool) -> Path:
 
 def write_tower(name: str, folder: Path) -> Path:
     """The real vision tower before a small decoder."""
-    model = FAMILIES[name]()
+    model = MODELS[name]()
     config = testing.shrink(model.config, model.tokenizer, width=512)
     config["vision_config"] = model.config["vision_config"] | {"out_hidden_size": 512}
     return testing.save_metadata(folder, config, model.tokenizer, model.files)

@@ -49,8 +49,8 @@ def families(scratch):
     (scratch / "images").mkdir()
     for name, data in images.items():
         (scratch / "images" / f"{name}.jpg").write_bytes(data)
-    models = {name: (real_sizes.write_tower(name, scratch / name), "dummy") for name in real_sizes.FAMILIES}
-    for family, (model, load_format) in ({"SmolVLM-256M": (DEFAULT_MODEL, "auto")} | models).items():
+    models = {name: (real_sizes.write_tower(name, scratch / name), "dummy") for name in real_sizes.MODELS}
+    for family, (model, load_format) in (models | {"SmolVLM-256M": (DEFAULT_MODEL, "auto")}).items():
         llm, flags = LLM(model, load_format=load_format), [f"--model={model}", f"--load-format={load_format}"]
         llm.chat(about((32, 32)), tokens(1), use_tqdm=False, **cheaply(llm))
         for name, data in images.items():
