@@ -1,12 +1,25 @@
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tilewise_kernels.activations import ACTIVATIONS
+from tilewise_kernels.llvm import compiler, dense
 from tilewise_kernels.llvm.compiler import Target
-from tilewise_kernels.quantized import FLOAT8, INT4, INT8, Coding, QuantizedMatrix, cpu, finish, portable, prepare
+from tilewise_kernels.quantized import (
+    FLOAT8,
+    INT4,
+    INT8,
+    Coding,
+    QuantizedMatrix,
+    cpu,
+    finish,
+    portable,
+    prepare,
+    to_int8,
+)
 
 CPU = torch.device("cpu")
 TABLE = Coding(4, tuple(torch.linspace(-1, 1, 16).pow(3).tolist()))
@@ -82,10 +95,31 @@ def test_narrower_registers_give_the_same_product(coding, machine, monkeypatch):
 
 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx_vnni"), reason="needs AVX-VNNI")
-def test_narrower_registers_multiply_rounded_inputs_too(monkeypatch):
-    monkeypatch.setattr(cpu, "target", lambda: Target(8, 16, False))
-    matrix = QuantizedMatrix.round(torch.randn(70, 331))
+@pytest.mark.parametrize("mixed", [False, True])
+def test_narrower_registers_multiply_rounded_inputs_too(mixed, monkeypatch):
+    monkeypatch.setattr(compiler, "target", lambda: Target(8, 16, False))
+    monkeypatch.setattr(dense, "_product", cache(dense._product.__wrapped__))
+    matrix = QuantizedMatrix.round(torch.randn(70, 320), mixed=mixed)
     assert 1e-4 < error(prepare(matrix, None, torch.float32, CPU), matrix, 9, torch.float32) < ROUNDED
+
+
+@pytest.mark.parametrize("inputs", [20, 64, 331, 1280])
+@pytest.mark.parametrize(("round_inputs", "bound"), [(False, BOUNDS[torch.bfloat16]), (True, ROUNDED)])
+def test_a_weight_taken_to_int8_multiplies_as_its_dequantized_self(inputs, round_inputs, bound):
+    weight, bias = torch.randn(70, inputs), torch.randn(70)
+    matrix = to_int8(weight, CPU, round_inputs=round_inputs)
+    assert (matrix.dequantize() - weight).norm() < ROUNDED * weight.norm()
+    for rows in (1, 6, 13, 200):
+        assert error(prepare(matrix, bias, torch.bfloat16, CPU), matrix, rows, torch.bfloat16, bias) < bound
+
+
+@pytest.mark.skipif(not compiler.has_vnni(), reason="needs VNNI")
+def test_mixing_spares_the_neighbours_of_outliers():
+    weight, x = torch.randn(70, 768), torch.randn(9, 768)
+    x[:, ::64] *= 30
+    forms = (to_int8(weight, CPU, round_inputs=True), QuantizedMatrix.round(weight))
+    mixed, unmixed = ((prepare(form, None, x.dtype, CPU)(x) - x @ weight.T).norm() for form in forms)
+    assert mixed < 0.6 * unmixed
 
 
 def test_a_rounded_weight_is_within_half_a_step_and_a_row_of_zeros_stays():

@@ -35,14 +35,21 @@ class Tile:
     A panel is two registers of outputs. A bunch is the rows whose sums for one panel fill most registers.
     """
 
+    packing = 1  # the units of a weight that 32 bits of a panel hold
+
     def __init__(self, code: Code, dtype: torch.dtype, lines: Value) -> None:
         self.code, self.dtype, self.lines, self.lanes = code, dtype, lines, code.target.lanes
         self.height, self.width = self.heights()[-1], 2 * self.lanes
         self.sums = code.buffer(self.height * self.width)
 
-    @staticmethod
-    def units(weight: Tensor) -> Tensor:  # [outputs, whole lines of inputs] -> int32 [outputs, units]
-        return weight.view(torch.int32)
+    @classmethod
+    def inputs_per_line(cls, weight: Tensor) -> int:
+        return LINE * 4 // (weight.itemsize * cls.packing)
+
+    @classmethod
+    def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
+        """From a weight of whole panels and lines and each output's scale, to int32 [panels, units, outputs]."""
+        return by_panel(weight.view(torch.int32))
 
     def lines_of_notes(self) -> Value | int:
         """What a row of a bunch needs beyond its values."""
@@ -99,7 +106,7 @@ class Tile:
 
     def _prefetch(self, registers: Value) -> None:
         """Keeps pace with so many registers of this panel."""
-        (self._ahead + registers * self._pace).prefetch(level=2)
+        (self._ahead + registers * self._pace // self.packing).prefetch(level=2)
 
     def _weights(self, line: Value, step: Value, later: int = 0) -> list[Value]:
         """At one step of a line, or of the line that comes so much `later`."""
@@ -118,17 +125,14 @@ class Product:
         bias: Tensor | None,
         tile: type[Tile] = Tile,
         dtype: torch.dtype | None = None,  # of inputs and outputs, if it is not the weight's
-        notes: Tensor | None = None,  # float32 [outputs, any], to follow each output's weights
+        scales: Tensor | None = None,  # [outputs, 1], of a weight that is codes
     ) -> None:
         (self._outputs, self._inputs), self._dtype, self._tile = weight.shape, dtype or weight.dtype, tile
-        panel, per_line = 2 * compiler.target().lanes, LINE * 4 // weight.itemsize
+        panel, per_line = 2 * compiler.target().lanes, tile.inputs_per_line(weight)
         self._lines, self._padding = -(-self._inputs // per_line), -self._inputs % per_line
         spare = -self._outputs % panel
         padded = F.pad(weight, (0, self._padding, 0, spare)) if self._padding or spare else weight.contiguous()
-        units = tile.units(padded)
-        if notes is not None:
-            units = torch.cat([units, F.pad(notes, (0, 0, 0, spare)).view(torch.int32)], dim=1)
-        self._panels = units.unflatten(0, (-1, panel)).transpose(1, 2).contiguous()  # [panels, units, outputs]
+        self._panels = tile.panels(padded, None if scales is None else F.pad(scales.float(), (0, 0, 0, spare)))
         self._bias = F.pad((weight.new_zeros(len(weight)) if bias is None else bias.detach()).float(), (0, spare))
         self.nbytes = self._panels.nbytes + self._bias.nbytes
 
@@ -154,6 +158,10 @@ class Product:
             *(inputs + self._padding, self._outputs),
         )
         return out
+
+
+def by_panel(values: Tensor) -> Tensor:  # [outputs, any] -> [panels, any, outputs]
+    return values.unflatten(0, (-1, 2 * compiler.target().lanes)).transpose(1, 2).contiguous()
 
 
 def _blocks(rows: int, threads: int) -> int:

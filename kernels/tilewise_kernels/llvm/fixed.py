@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler
-from tilewise_kernels.llvm.dense import LINE, Sums
+from tilewise_kernels.llvm.dense import LINE, Sums, by_panel
 from tilewise_kernels.llvm.functions import levels, multiply_pairs
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.llvm.spans import NOTES, SCALE, START, IntegerTile, spans
@@ -24,7 +24,7 @@ _GREATEST = 2**14 - 2  # value, so that the sum of two fits 16 bits
 
 def pays(dtype: torch.dtype) -> bool:
     """Intel adds vectors in the same two units that multiply them."""
-    return dtype == torch.bfloat16 and cpu.is_zen()
+    return dtype == torch.bfloat16 and compiler.target().pairs and cpu.is_zen()
 
 
 class FixedTile(IntegerTile):
@@ -33,12 +33,12 @@ class FixedTile(IntegerTile):
     span = 36  # 1,152 values, whose rounding costs at most a third of what rounding the result to bfloat16 does
 
     @classmethod
-    def units(cls, weight: Tensor) -> Tensor:
+    def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
         lines = weight.shape[1] // (2 * LINE)
         units = weight.new_empty((len(weight), lines * LINE + -(-lines // cls.span) * NOTES), dtype=torch.int32)
         threads = compiler.threads_for(weight.numel())
         _round_weights()(threads, len(weight), weight.data_ptr(), units.data_ptr(), lines, units.stride(0))
-        return units
+        return by_panel(units)
 
     def heights(self) -> tuple[int, ...]:
         return (4, 10)

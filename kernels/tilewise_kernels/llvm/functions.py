@@ -1,7 +1,7 @@
 """Functions that several kernels use."""
 
 import math
-from functools import cache, reduce
+from functools import cache
 
 import numpy as np
 import torch
@@ -79,10 +79,9 @@ def levels(x: Value) -> Value:
     return (x + 1.5 * 2**23).cast("bitcast", "i32") - 0x4B400000
 
 
-def greatest_magnitude(*values: Value) -> Value:
-    """As integers, magnitudes compare faster, and a NaN is the greatest."""
-    magnitudes = (x.cast("bitcast", "i32") & 0x7FFFFFFF for x in values)
-    return reduce(Value.at_least, magnitudes).max().cast("bitcast", "float")
+def magnitudes(x: Value) -> Value:
+    """Their bits. These compare faster than floats do, and a NaN's are the greatest."""
+    return x.cast("bitcast", "i32") & 0x7FFFFFFF
 
 
 def per_unit(code: Code, dtype: torch.dtype) -> int:

@@ -6,10 +6,11 @@ chunk, which takes a pass over its scores first.
 
 import math
 from functools import reduce
+from itertools import product
 
 import torch
 
-from tilewise_kernels.llvm.functions import add_quads, exp2, greatest_magnitude, levels
+from tilewise_kernels.llvm.functions import add_quads, exp2, levels, magnitudes
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.llvm.queries import CHUNK, HEAVIEST, ROWS, Queries, RowAt
 
@@ -33,6 +34,8 @@ class RoundedQueries(Queries):
         self.keys, self.values = memory, memory + self.room(context)
         total, greatest = (Variable(code.constant(least, lanes=head_dim)) for least in (0, 1e-30))
         for key in code.range(context):
+            for ahead, at in product((key_at(key + 8), value_at(key + 8)), range(0, head_dim, 32)):
+                (ahead + at).prefetch(level=2)
             total.set(total.get() + key_at(key).load(head_dim))
             greatest.set(greatest.get().at_least(value_at(key).load(head_dim).apply("fabs")))
         mean = total.get() / context.cast("sitofp", "float")  # it adds the same to all scores of a query
@@ -120,7 +123,7 @@ class RoundedQueries(Queries):
 
 def _rounded(values: Value) -> tuple[Value, Value]:
     """Their levels, and the scale."""
-    peak = greatest_magnitude(values).at_least(1e-15)
+    peak = magnitudes(values).max().cast("bitcast", "float").at_least(1e-15)
     return levels(values * (values.code.constant(127) / peak)), peak * (1 / 127)
 
 

@@ -50,7 +50,7 @@ class IntegerTile(Tile, ABC):
         return row + ((self.lines + span * NOTES // LINE) * (self.height * LINE) + span * NOTES % LINE)
 
     def _panel_note(self, index: Value | int) -> Pointer:
-        return self._panel + (self.lines * LINE + index) * self.width
+        return self._panel + (self.lines * (LINE // self.packing) + index) * self.width
 
 
 def spans(lines: Value, span: int) -> Iterator[tuple[Value, Value, Value]]:

@@ -1,13 +1,16 @@
 """Products with weights that stay quantized in memory."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from tilewise_kernels.llvm.compiler import has_vnni
 from tilewise_kernels.quantized import portable
 from tilewise_kernels.quantized.cpu import CpuProduct
-from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, Coding, Product, QuantizedMatrix, finish
+from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, MIXED, Coding, Product, QuantizedMatrix, finish
 
-__all__ = ["FLOAT8", "INT4", "INT8", "Coding", "Product", "QuantizedMatrix", "finish", "prepare"]
+__all__ = ["FLOAT8", "INT4", "INT8", "Coding", "Product", "QuantizedMatrix", "finish", "prepare", "to_int8"]
 
 
 def prepare(matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Product:
@@ -15,3 +18,9 @@ def prepare(matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype, de
     if device.type == "cpu":
         return CpuProduct(matrix, bias, dtype)
     return portable.choose(matrix, dtype, device)(matrix, None if bias is None else bias.to(dtype), device)
+
+
+def to_int8(weight: Tensor, device: torch.device, *, round_inputs: bool) -> QuantizedMatrix:
+    """On the host, in the form that serves `device` best. Only a CPU's product of rounded inputs can mix them."""
+    mixed = round_inputs and device.type == "cpu" and has_vnni() and weight.shape[1] % MIXED == 0
+    return replace(QuantizedMatrix.round(weight.cpu(), mixed=mixed), round_inputs=round_inputs)

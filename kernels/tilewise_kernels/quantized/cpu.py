@@ -21,9 +21,10 @@ from tilewise_kernels.quantized.matrix import QuantizedMatrix, finish
 class CpuProduct:
     def __init__(self, matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._dtype = dtype if dtype in DTYPES else torch.float32
+        tile = rounded.tile_for(matrix, self._dtype)
         self._product = (
-            dense.Product(matrix.codes, bias, rounded.RoundedTile, self._dtype, matrix.scales.float())
-            if rounded.pays(matrix)
+            dense.Product(matrix.codes, bias, tile, self._dtype, matrix.scales)
+            if tile
             else _Decoding(matrix, bias, self._dtype)
         )
         self.nbytes = self._product.nbytes

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple, Protocol
 
 import torch
@@ -32,6 +32,7 @@ class Coding(NamedTuple):
 
 
 INT4, INT8, FLOAT8 = Coding(4), Coding(8), Coding(8, floating=True)
+MIXED = 64  # neighbouring inputs
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class QuantizedMatrix:
     zeros: Tensor  # uint8 [out, groups]; all 0 unless the coding is an integer one
     groups: Tensor  # int64 [in], each column's group, in any order
     round_inputs: bool = False  # a product may round its inputs to 8 bits as well
+    mixed: bool = False  # the codes are of the weights after `mix`, so inputs must be mixed too
 
     def __post_init__(self) -> None:
         if self.codes.shape != (len(self.scales), len(self.groups)) or self.zeros.shape != self.scales.shape:
@@ -53,13 +55,13 @@ class QuantizedMatrix:
             raise ValueError(f"a table of {len(self.coding.table)} levels, not 16")
 
     @staticmethod
-    def round(weight: Tensor) -> "QuantizedMatrix":
+    def round(weight: Tensor, *, mixed: bool = False) -> "QuantizedMatrix":
         """To 8 bits, with a scale for each row."""
-        weight = weight.to(torch.float32, copy=True)
+        weight = mix(weight.float()) if mixed else weight.to(torch.float32, copy=True)
         scales = weight.abs().amax(1, keepdim=True).div_(127).clamp_(min=torch.finfo(torch.float32).tiny)
         codes = weight.div_(scales).round_().add_(128).to(torch.uint8)
         groups = weight.new_zeros(weight.shape[1], dtype=torch.int64)
-        return QuantizedMatrix(INT8, codes, scales, codes.new_full(scales.shape, 128), groups, round_inputs=True)
+        return QuantizedMatrix(INT8, codes, scales, codes.new_full(scales.shape, 128), groups, True, mixed)
 
     @staticmethod
     def stack(parts: Sequence["QuantizedMatrix"]) -> "QuantizedMatrix":
@@ -68,14 +70,14 @@ class QuantizedMatrix:
         return replace(parts[0], codes=codes, scales=scales, zeros=zeros)
 
     def match(self, other: "QuantizedMatrix") -> bool:
-        own, theirs = ((each.coding, each.round_inputs, each.scales.shape[1]) for each in (self, other))
+        own, theirs = ((each.coding, each.round_inputs, each.mixed, each.scales.shape[1]) for each in (self, other))
         return own == theirs and self.groups.equal(other.groups)
 
     def rows(self, index: Tensor | slice) -> "QuantizedMatrix":
         return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=self.zeros[index])
 
     def columns(self, index: Tensor | slice) -> "QuantizedMatrix":
-        """A group that is cut keeps its scale, so any cut is exact."""
+        """A group that is cut keeps its scale, so any cut of a matrix that is not mixed is exact."""
         used, groups = self.groups[index].unique(return_inverse=True)
         return replace(
             self, codes=self.codes[:, index], scales=self.scales[:, used], zeros=self.zeros[:, used], groups=groups
@@ -88,7 +90,8 @@ class QuantizedMatrix:
             levels = self.codes.view(torch.float8_e4m3fn).float()
         else:
             levels = self.codes.float().sub_(self._by_column(self.zeros))
-        return levels.mul_(self._by_column(self.scales))
+        weight = levels.mul_(self._by_column(self.scales))
+        return mix(weight) if self.mixed else weight
 
     @property
     def shape(self) -> torch.Size:
@@ -100,6 +103,15 @@ class QuantizedMatrix:
 
     def _by_column(self, values: Tensor) -> Tensor:
         return values if values.shape[1] == 1 else values[:, self.groups]
+
+
+def mix(rows: Tensor) -> Tensor:
+    """Hadamard's transform of every `MIXED` values, which spreads an outlier among them.
+
+    It keeps the product of two rows, and undoes itself.
+    """
+    signs = reduce(torch.kron, [rows.new_tensor([[1, 1], [1, -1]])] * (MIXED.bit_length() - 1))
+    return (rows.reshape(-1, MIXED) @ (signs * MIXED**-0.5)).view(rows.shape)
 
 
 @cache

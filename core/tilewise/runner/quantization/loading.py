@@ -1,7 +1,6 @@
 """Filling a model in which some linear layers are quantized."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -12,7 +11,7 @@ from tilewise.layers.vit import TileAttention
 from tilewise.runner.quantization.files import QuantizedFiles
 from tilewise.runner.quantization.linear import Part, QuantizedLinear
 from tilewise.runner.weights import Model, Source, WeightReader, as_parts, fill, own_share, row_order
-from tilewise_kernels.quantized import QuantizedMatrix
+from tilewise_kernels.quantized import QuantizedMatrix, to_int8
 
 
 def load_quantized(
@@ -64,7 +63,7 @@ def load_as_int8(model: Model, source: Source, dtype: torch.dtype, device: torch
         if module.weight.ndim > 2:
             return None
         own = own_share(module, source(module, name, module.weight.shape))
-        return [replace(QuantizedMatrix.round(part.cpu()), round_inputs=name.startswith("vision.")) for part in own]
+        return [to_int8(part, device, round_inputs=name.startswith("vision.")) for part in own]
 
     for module in model.modules():
         if isinstance(module, TileAttention):
