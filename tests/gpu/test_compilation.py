@@ -9,6 +9,8 @@ import torch
 
 import tilewise_kernels as kernels
 from tilewise_kernels import work
+from tilewise_kernels.quantized import FLOAT8, INT8, Coding
+from tilewise_kernels.quantized.portable import Coded
 
 from .targets import INTERPRETED, ON_GPU
 
@@ -83,3 +85,14 @@ def test_the_other_kernels_compile_once_for_any_number_of_rows(compiled):
         elementwise.patchify(empty(14, 14 * rows, 3, dtype=torch.uint8), 14, torch.ones(3), torch.ones(3), x.dtype)
         sampling.cutoff(torch.empty(rows, 151_666), settings[:, 1:2], settings[:, :1].long(), settings[:, 2:])
     assert counts(compiled) == {"_norm": 2, "_activate": 5, "_rotate": 1, "_patchify": 1, "_cutoff": 1}
+
+
+@pytest.mark.parametrize(("coding", "groups"), [(INT8, 1), (FLOAT8, 32), (Coding(4, (1.0,) * 16), 64)])
+def test_a_quantized_product_compiles_twice_for_few_rows_and_once_for_many(compiled, coding, groups):
+    from tilewise_kernels.gpu import quantized
+
+    codes, zeros = (empty(32, width, dtype=torch.uint8) for width in (512 * coding.bits, groups))
+    coded = Coded(coding, codes, empty(32, groups), zeros, torch.ones(16) if coding.table else None)
+    for rows in (1, 16, 17, 64, 65, 128):
+        quantized.multiply(empty(rows, 4096), coded)
+    assert counts(compiled) == {"_multiply": 2, "_decode": 1}

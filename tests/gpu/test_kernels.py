@@ -12,6 +12,7 @@ from transformers.activations import ACT2FN
 
 import tilewise_kernels as kernels
 from tilewise_kernels import activations, dispatch
+from tilewise_kernels.quantized import FLOAT8, INT4, INT8, Coding, QuantizedMatrix, portable
 
 from .targets import DEVICE, DTYPES, ON_GPU, cpu_path, needs_gpu, needs_triton_path
 
@@ -138,6 +139,27 @@ def test_the_norm_takes_the_rounded_sum(rows, width, dtype):
     assert_close(
         kernels.rms_norm(x[:, None], weight, 1e-2)[:, 0], F.rms_norm(x.double(), [width], weight.double(), 1e-2)
     )
+
+
+@pytest.mark.parametrize(
+    ("coding", "inputs", "group"),
+    [
+        (INT4, 640, 128),
+        (INT4, 96, 48),
+        (INT8, 608, 608),
+        (FLOAT8, 256, 128),
+        (Coding(4, tuple(torch.linspace(-1, 1, 16).pow(3).tolist())), 128, 64),
+    ],
+)
+def test_a_quantized_product_is_the_dequantized_matrixs(coding, inputs, group):
+    codes, zeros = torch.randint(2**coding.bits, (2, 41, inputs), dtype=torch.uint8)
+    codes[codes & 127 == 127] = 0  # a float8's NaN
+    scales, groups = torch.randn(41, inputs // group).half() / 64, torch.randperm(inputs) // group
+    matrix = QuantizedMatrix(coding, codes, scales, zeros[:, : inputs // group] * coding.integer, groups)
+    product = portable.Plain(matrix, None, DEVICE)
+    assert product._even_group == group
+    for x in (noise(rows, inputs, dtype=HALF) for rows in (1, 40, 130)):
+        assert_close(product(x), x.double() @ matrix.dequantize().to(DEVICE).double().T)
 
 
 @pytest.mark.parametrize("name", kernels.ACTIVATIONS)

@@ -10,7 +10,9 @@ from torch import Tensor
 
 import tilewise_kernels as kernels
 from tilewise_kernels import activations
-from tilewise_kernels.gpu import attention, elementwise, sampling
+from tilewise_kernels.gpu import attention, elementwise, quantized, sampling
+from tilewise_kernels.quantized import Coding, QuantizedMatrix
+from tilewise_kernels.quantized.portable import Plain
 
 
 def _noise(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
@@ -41,6 +43,17 @@ def _patchify(device: torch.device, dtype: torch.dtype, side: int) -> Tensor:
     noise = _noise(device, torch.float32)
     tile = (noise(2 * side + 1, 3 * side + 2, 3) * 64 + 128).clamp(0, 255).byte()
     return kernels.patchify(tile, side, noise(3) / 64, noise(3), dtype)
+
+
+def _quantized(
+    device: torch.device, dtype: torch.dtype, coding: Coding, scale_dtype: torch.dtype, group: int
+) -> Tensor:
+    generator, noise, groups = torch.Generator().manual_seed(0), _noise(device, dtype), torch.arange(2 * group) // group
+    codes = torch.randint(2**coding.bits, (80, 2 * group + 2), dtype=torch.uint8, generator=generator)
+    codes, zeros = (codes & 0xBF if coding.floating else codes).tensor_split([2 * group], dim=1)
+    scales = torch.randn(80, 2, generator=generator).div(256).to(scale_dtype)
+    layer = Plain(QuantizedMatrix(coding, codes, scales, zeros * coding.integer, groups), None, device)
+    return torch.cat([layer(noise(rows, 2 * group)) for rows in (3, 17, 65)])  # one for each program
 
 
 def _cutoff(device: torch.device, dtype: torch.dtype, vocabulary: int) -> Tensor:
@@ -86,6 +99,7 @@ TRIALS: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
     "rotate": (elementwise.rotate, _rotate),
     "rotate_and_store": (elementwise.rotate, partial(_step, True)),
     "patchify": (elementwise.patchify, _patchify),
+    "quantized": (quantized.multiply, _quantized),
     "cutoff": (sampling.cutoff, _cutoff),
     "packed_attention": (attention.packed, _packed),
     "paged_attention": (attention.paged, partial(_step, False)),

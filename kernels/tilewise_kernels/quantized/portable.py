@@ -1,19 +1,31 @@
-"""Quantized layers from torch's operations alone, for a GPU. None waits for the host, so graphs can capture them."""
+"""Quantized layers for a GPU. None waits for the host, so graphs can capture them."""
 
 import logging
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewise_kernels.dispatch import kernel, takes_triton
 from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, Coding, QuantizedMatrix, finish
 
 logger = logging.getLogger(__name__)
 
 _PIECE = 2**24  # weights that are dequantized at a time
+
+
+class Coded(NamedTuple):
+    """A `QuantizedMatrix` on a device, with each group's columns together and two 4-bit codes in a byte."""
+
+    coding: Coding
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+    table: Tensor | None
 
 
 class TorchProduct(ABC):
@@ -38,24 +50,34 @@ class TorchProduct(ABC):
 
 
 class Plain(TorchProduct):
-    """Dequantizes and multiplies. It serves every matrix."""
+    """Dequantizes and multiplies. It serves every matrix, in one Triton kernel where the groups are even."""
 
     def _prepare(self, matrix: QuantizedMatrix) -> None:
-        codes, self._coding = matrix.codes, matrix.coding
-        if matrix.coding.bits == 4:
+        order = matrix.groups.argsort(stable=True)
+        self._order = None if order.equal(torch.arange(len(order), device=order.device)) else self._keep(order)
+        matrix = matrix if self._order is None else matrix.columns(order)
+        codes, coding = matrix.codes, matrix.coding
+        if coding.bits == 4:
             codes = F.pad(codes, (0, codes.shape[1] % 2))
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        rows = max(1, _PIECE // len(matrix.groups))
-        self._pieces = [self._keep(tensor).split(rows) for tensor in (codes, matrix.scales, matrix.zeros)]
+        table = self._keep(torch.tensor(coding.table)) if coding.table else None
+        self._coded = Coded(coding, self._keep(codes), self._keep(matrix.scales), self._keep(matrix.zeros), table)
         self._groups = self._keep(matrix.groups)
+        group, *others = matrix.groups.bincount(minlength=matrix.scales.shape[1]).unique().tolist()
+        self._even_group = 0 if others or group % 16 or len(order) % 32 else group
 
     def _multiply(self, x: Tensor) -> Tensor:
-        return torch.cat([F.linear(x, self._weight(*own).to(x.dtype)) for own in zip(*self._pieces, strict=True)], 1)
+        x, coded = x if self._order is None else x.index_select(1, self._order), self._coded
+        variant = (coded.coding, coded.scales.dtype, self._even_group)
+        if self._even_group and takes_triton(x.device) and (fused := kernel("quantized", x.device, x.dtype, *variant)):
+            return fused(x, coded)
+        pieces = (tensor.split(max(1, _PIECE // x.shape[1])) for tensor in (coded.codes, coded.scales, coded.zeros))
+        return torch.cat([F.linear(x, self._weight(*own).to(x.dtype)) for own in zip(*pieces, strict=True)], 1)
 
     def _weight(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        if self._coding.bits == 4:
+        if self._coded.coding.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, : len(self._groups)]
-        return QuantizedMatrix(self._coding, codes, scales, zeros, self._groups).dequantize()
+        return QuantizedMatrix(self._coded.coding, codes, scales, zeros, self._groups).dequantize()
 
 
 class Int4(TorchProduct):
