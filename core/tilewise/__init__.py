@@ -2,5 +2,8 @@
 
 import lazy_loader
 
+from tilewise.collector import importing
+
 # The names are listed in __init__.pyi and load on first use, so that listing plugins does not import torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = importing()(_load)

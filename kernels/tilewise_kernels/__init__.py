@@ -6,6 +6,7 @@ from tilewise_kernels.cutoff import cutoff
 from tilewise_kernels.dispatch import agree, takes_triton
 from tilewise_kernels.kv_cache import KVCache
 from tilewise_kernels.linear import PackedWeight, linear, pack_weight
+from tilewise_kernels.llvm.ahead import compile_common
 from tilewise_kernels.llvm.tape import NotRecordable, Tape, Tapes
 from tilewise_kernels.norm import add_rms_norm, layer_norm, rms_norm
 from tilewise_kernels.packed import packed_attention
@@ -28,6 +29,7 @@ __all__ = [
     "Tapes",
     "add_rms_norm",
     "agree",
+    "compile_common",
     "cutoff",
     "decode_plan_size",
     "gated_activation",

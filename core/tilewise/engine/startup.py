@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from tilewise.collector import importing
 from tilewise.contract.checkpoint import Checkpoint
 from tilewise.contract.spec import ModelSpec
 from tilewise.engine.engine import Engine, Limits
@@ -13,7 +14,7 @@ from tilewise.engine.profiling import estimate_step, profile_step
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.intake import Intake
 from tilewise.plugins import registry
-from tilewise.runner.memory import collector_paused
+from tilewise.runner.device import compiling_ahead
 from tilewise.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ GIB = 2**30
 _WINDOW_ROWS = 2**16
 
 
-@collector_paused()  # importing transformers makes many objects and no garbage; searching them slows the start
+@importing()
 def open_model(args: EngineArgs) -> tuple[Checkpoint, ModelSpec, Intake]:
     """All that needs no weights."""
     checkpoint = args.checkpoint()
@@ -34,7 +35,8 @@ def open_model(args: EngineArgs) -> tuple[Checkpoint, ModelSpec, Intake]:
 
 
 def start(args: EngineArgs) -> tuple[Intake, Engine]:
-    checkpoint, spec, intake = open_model(args)
+    with compiling_ahead(args.device, args.dtype):
+        checkpoint, spec, intake = open_model(args)
     context = intake.context
     runner = Runner(checkpoint, spec, args, context)
     limits = step_limits(args, intake, runner.device)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from tilewise.collector import collector_paused
 from tilewise.runner.host_data import NotCapturable
-from tilewise.runner.memory import collector_paused
 
 _WAITED = "called a synchronizing CUDA operation"  # torch's warning
 _rehearsing = threading.Lock()  # a rehearsal changes settings of the whole process

@@ -1,6 +1,8 @@
 """Choosing a device and a precision, and getting numbers there."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,15 @@ def choose_dtype(name: object, device: torch.device) -> torch.dtype:
     if dtype is None:
         raise ValueError(f"dtype={name!r} is not one of auto, {', '.join(_DTYPES)}")
     return dtype
+
+
+@contextmanager
+def compiling_ahead(device_name: str, dtype_name: object) -> Iterator[None]:
+    """Imports keep one core busy for a second or two. Meanwhile another compiles a CPU's kernels."""
+    with ThreadPoolExecutor(1, "tilewise-compiler") as thread:
+        if (device := choose_device(device_name)).type == "cpu":
+            thread.submit(kernels.compile_common, choose_dtype(dtype_name, device))  # a fault recurs at first use
+        yield
 
 
 def make_current(device: torch.device) -> None:

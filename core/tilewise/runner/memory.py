@@ -1,10 +1,8 @@
 """How much memory there is, and how much a piece of work takes."""
 
 import ctypes
-import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -68,17 +66,6 @@ class Heap:
         elif self._trim and held > self._needed + _MOST_HOLES:
             self._trim(0)
             self._needed = None
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def peak_during(device: torch.device, work: Callable[[], None]) -> int:

@@ -74,3 +74,11 @@ def test_it_is_used_only_where_it_is_allowed_and_fast(allowed, zen, used, monkey
     monkeypatch.setattr(cpu, "has_amx", lambda: False)
     packed = kernels.pack_weight(noise(2, 64), None, fixed_point=allowed)
     assert (packed.matrix._tile is fixed.FixedTile) is used
+
+
+def test_the_kernels_compiled_ahead_are_those_that_a_tower_and_a_decoder_call():
+    kernels.compile_common(torch.bfloat16)
+    compiled, weight = dense.product.cache_info().misses, noise(2, 64)
+    for fixed_point, activation in [(False, None), (True, None), (True, "gelu_pytorch_tanh")]:
+        kernels.linear(weight, kernels.pack_weight(weight, None, fixed_point=fixed_point), activation)
+    assert dense.product.cache_info().misses == compiled

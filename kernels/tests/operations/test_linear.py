@@ -12,7 +12,7 @@ import tilewise_kernels as kernels
 from tilewise_kernels import cpu, onednn
 from tilewise_kernels.llvm import compiler, dense
 
-AVX2_PRODUCT = cache(dense._product.__wrapped__)
+AVX2_PRODUCT = cache(dense.product.__wrapped__)
 x86_only = pytest.mark.skipif(not cpu.is_x86(), reason="oneDNN is used on x86-64 only")
 
 
@@ -66,7 +66,7 @@ def test_linear_is_the_product_then_the_activation_or_the_residual(
 @pytest.mark.parametrize("rows", [1, 2, 4, 5, 13, 200])
 def test_the_product_is_right_in_the_registers_of_avx2(rows, monkeypatch):
     monkeypatch.setattr(compiler, "target", lambda: compiler.Target(8, 16, False))
-    monkeypatch.setattr(dense, "_product", AVX2_PRODUCT)
+    monkeypatch.setattr(dense, "product", AVX2_PRODUCT)
     x, weight, bias = torch.randn(rows + 42, 100, generator=torch.manual_seed(0)).split((rows, 41, 1))
     exact = ACT2FN["silu"](x.double() @ weight.double().T / 8 + bias[0, :41])
     torch.testing.assert_close(dense.Product(weight / 8, bias[0, :41])(x, "silu", None), exact.float())

@@ -98,7 +98,7 @@ def test_narrower_registers_give_the_same_product(coding, machine, monkeypatch):
 @pytest.mark.parametrize("mixed", [False, True])
 def test_narrower_registers_multiply_rounded_inputs_too(mixed, monkeypatch):
     monkeypatch.setattr(compiler, "target", lambda: Target(8, 16, False))
-    monkeypatch.setattr(dense, "_product", cache(dense._product.__wrapped__))
+    monkeypatch.setattr(dense, "product", cache(dense.product.__wrapped__))
     matrix = QuantizedMatrix.round(torch.randn(70, 320), mixed=mixed)
     assert 1e-4 < error(prepare(matrix, None, torch.float32, CPU), matrix, 9, torch.float32) < ROUNDED
 

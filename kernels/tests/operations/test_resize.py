@@ -43,7 +43,7 @@ def test_the_compiled_resize_is_the_one_in_use(method):
 @pytest.mark.parametrize("target", [(8, 16, False), (4, 32, False)], ids=["AVX2", "Neon"])
 def test_resize_is_the_same_in_the_registers_of_other_processors(target, monkeypatch):
     monkeypatch.setattr(compiler, "target", lambda: compiler.Target(*target))
-    for name in ("_across", "_down"):
+    for name in ("across", "down"):
         monkeypatch.setattr(resample, name, cache(getattr(resample, name).__wrapped__))
     image = noise((123, 45))
     assert np.array_equal(resizing._resize(np.array(image), (37, 91), 1), image.resize((37, 91), 1))

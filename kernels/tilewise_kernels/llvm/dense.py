@@ -24,9 +24,13 @@ Sums: TypeAlias = list[list[Variable]]  # by row, then by register
 
 
 def pays(weight: Tensor) -> bool:
+    return compiler.takes(weight) and serves(weight.dtype)
+
+
+def serves(dtype: torch.dtype) -> bool:
     """It has been tuned only on x86-64, and cannot match Intel's matrix units."""
-    pairs = compiler.target().pairs and not cpu.has_amx()
-    return compiler.takes(weight) and cpu.is_x86() and (weight.dtype == torch.float32 or pairs)
+    pairs = dtype == torch.bfloat16 and compiler.target().pairs and not cpu.has_amx()
+    return cpu.is_x86() and (dtype == torch.float32 or pairs)
 
 
 class Tile:
@@ -149,7 +153,7 @@ class Product:
         rows = math.prod(leading)
         threads = compiler.threads_for(rows * inputs * self._outputs // 4)
         blocks = _blocks(rows, threads)
-        _product(self._tile, self._dtype, activation)(
+        product(self._tile, self._dtype, activation)(
             threads,
             rows,
             *(x.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
@@ -173,7 +177,7 @@ def _blocks(rows: int, threads: int) -> int:
 
 
 @compiler.kernel
-def _product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | None) -> None:
+def product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | None) -> None:
     x, out, residual = (code.tensor(dtype) for _ in range(3))
     weights, bias = code.tensor(torch.float32), code.tensor(torch.float32)
     blocks, parts, lines, units, inputs, outputs = (code.integer() for _ in range(6))

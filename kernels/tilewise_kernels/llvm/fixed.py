@@ -37,7 +37,7 @@ class FixedTile(IntegerTile):
         lines = weight.shape[1] // (2 * LINE)
         units = weight.new_empty((len(weight), lines * LINE + -(-lines // cls.span) * NOTES), dtype=torch.int32)
         threads = compiler.threads_for(weight.numel())
-        _round_weights()(threads, len(weight), weight.data_ptr(), units.data_ptr(), lines, units.stride(0))
+        round_weights()(threads, len(weight), weight.data_ptr(), units.data_ptr(), lines, units.stride(0))
         return by_panel(units)
 
     def heights(self) -> tuple[int, ...]:
@@ -71,7 +71,7 @@ class FixedTile(IntegerTile):
 
 
 @compiler.kernel
-def _round_weights(code: Code) -> None:
+def round_weights(code: Code) -> None:
     weight, units = code.tensor(torch.float32), code.tensor(torch.float32)
     lines, stride = code.integer(), code.integer()
     for top in (index * 32 for index in code.shared_range(code.rows // 32)):  # rows come in whole panels

@@ -19,7 +19,7 @@ def resample(pixels: NDArray[np.uint8], axis: int, taps: NDArray[np.int32]) -> N
     """
     pixels, (height, width, _) = np.ascontiguousarray(pixels), pixels.shape
     out = np.empty((height, len(taps), 3) if axis else (len(taps), width, 3), np.uint8)
-    (_across if axis else _down)()(
+    (across if axis else down)()(
         1, len(out), pixels.ctypes.data, out.ctypes.data, taps.ctypes.data, taps.shape[1], width, len(taps)
     )
     return out
@@ -36,7 +36,7 @@ def _weighed(line: Pointer, stride: Value | int, taps: Pointer, length: int) -> 
 
 
 @kernel
-def _down(code: Code) -> None:
+def down(code: Code) -> None:
     pixels, out, taps = code.tensor(torch.uint8), code.tensor(torch.uint8), code.tensor(torch.int32)
     span, length, step = code.integer(), code.integer() * 3, 4 * code.target.lanes
     for row in code.range(code.rows):
@@ -45,7 +45,7 @@ def _down(code: Code) -> None:
 
 
 @kernel
-def _across(code: Code) -> None:
+def across(code: Code) -> None:
     """Turns a band of rows on its side, with four bytes to a pixel, so that a register holds one column of it."""
     pixels, out, taps = code.tensor(torch.uint8), code.tensor(torch.uint8), code.tensor(torch.int32)
     span, width, outputs, side = code.integer(), code.integer(), code.integer(), code.target.lanes

@@ -7,6 +7,7 @@ chunk, which takes a pass over its scores first.
 import math
 from functools import reduce
 from itertools import product
+from operator import or_
 
 import torch
 
@@ -129,4 +130,4 @@ def _rounded(values: Value) -> tuple[Value, Value]:
 
 def _quads(parts: list[Value]) -> Value:
     """Four numbers from 0 to 255 in each lane."""
-    return reduce(Value.__or__, (part << 8 * index for index, part in enumerate(parts)))
+    return reduce(or_, (part << 8 * index for index, part in enumerate(parts)))
