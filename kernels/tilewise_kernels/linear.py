@@ -26,7 +26,7 @@ def pack_weight(weight: Tensor, bias: Tensor | None, *, fixed_point: bool = Fals
     """
     matrix = weight.detach()
     if dense.pays(matrix):
-        tile = fixed.FixedTile if fixed_point and fixed.pays(matrix.dtype) else dense.Tile
+        tile = fixed.FixedTile if fixed_point and fixed.pays(matrix.dtype) and fixed.suits(matrix) else dense.Tile
         return PackedWeight(dense.Product(matrix, bias, tile), None)
     if onednn.supports(weight.device, weight.dtype):
         matrix = onednn.pack(matrix)

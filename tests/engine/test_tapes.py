@@ -47,7 +47,7 @@ def test_replayed_tiles_and_prompts_give_the_very_log_probabilities_of_eager_one
     for size, words in [((80, 80), 1), ((90, 70), 9), ((70, 90), 4)]:
         asked = prompt(size, text="Look " * words)
         assert tiny.answer(taped, asked) == tiny.answer(eager, asked)
-    assert 16 in replayed()  # a tile
+    assert taped._engine._runner._shard.model.vision.tower.tapes._tapes
     assert max(replayed()) > 32
 
 

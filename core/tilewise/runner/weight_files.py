@@ -66,14 +66,23 @@ def _readers(file: Path) -> dict[str, Callable[[], Tensor]]:
 
 
 class _Mapped:
-    """Pages stay while their file is open, and opening parses its whole header. So it is opened anew now and then."""
+    """Opening a file parses its whole header, so several tensors are read from one mapping.
+
+    Its pages stay while it is open, and so do a reader's changes. So it serves few bytes, and no name twice.
+    """
 
     def __init__(self, file: Path) -> None:
-        self._file, self.opened, self._read = file, safe_open(file, "pt"), 0
+        self._file, self.opened = file, safe_open(file, "pt")
+        self._given: dict[str, int] = {}  # bytes
 
     def read(self, name: str) -> Tensor:
+        if name in self._given:
+            self._reopen()
         tensor = self.opened.get_tensor(name)
-        self._read += tensor.nbytes
-        if self._read > _MOST_MAPPED:
-            self.opened, self._read = safe_open(self._file, "pt"), 0
+        self._given[name] = tensor.nbytes
+        if sum(self._given.values()) > _MOST_MAPPED:
+            self._reopen()
         return tensor
+
+    def _reopen(self) -> None:
+        self.opened, self._given = safe_open(self._file, "pt"), {}

@@ -72,13 +72,24 @@ def test_a_row_has_a_scale_of_its_own_and_leaves_the_others_alone(factor):
 def test_it_is_used_only_where_it_is_allowed_and_fast(allowed, zen, used, monkeypatch):
     monkeypatch.setattr(cpu, "is_zen", lambda: zen)
     monkeypatch.setattr(cpu, "has_amx", lambda: False)
-    packed = kernels.pack_weight(noise(2, 64), None, fixed_point=allowed)
+    packed = kernels.pack_weight(noise(32, 64), None, fixed_point=allowed)
     assert (packed.matrix._tile is fixed.FixedTile) is used
 
 
 def test_the_kernels_compiled_ahead_are_those_that_a_tower_and_a_decoder_call():
     kernels.compile_common(torch.bfloat16)
-    compiled, weight = dense.product.cache_info().misses, noise(2, 64)
+    compiled, weight = dense.product.cache_info().misses, noise(32, 64)
     for fixed_point, activation in [(False, None), (True, None), (True, "gelu_pytorch_tanh")]:
         kernels.linear(weight, kernels.pack_weight(weight, None, fixed_point=fixed_point), activation)
     assert dense.product.cache_info().misses == compiled
+
+
+@pytest.mark.parametrize("outlier", [100, 10_000])
+@pytest.mark.parametrize(("weakness", "bound"), [(7, 0.005), (100, 0.002), (10_000, 0.002), (math.inf, 0.002)])
+def test_a_huge_input_that_the_layer_all_but_ignores_does_not_drown_the_others(outlier, weakness, bound):
+    x, weight = noise(40, 1152), noise(256, 1152, seed=1)
+    x[:, 5] *= outlier
+    weight[:, 5] /= weakness
+    exact = x.double() @ weight.double().T
+    got = kernels.linear(x, kernels.pack_weight(weight, None, fixed_point=True))
+    assert (got - exact).norm() < bound * exact.norm()

@@ -1,3 +1,4 @@
+import math
 import weakref
 from functools import cache
 from unittest.mock import patch
@@ -111,3 +112,9 @@ def test_a_private_operation_that_is_wrong_or_absent_is_not_used(broken, monkeyp
 def test_only_native_bfloat16_counts_as_fast(feature, fast, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False, feature: True})
     assert kernels.has_fast_bfloat16() is fast
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8, 12, 16, 32, 64])
+def test_few_threads_copy_the_same_rows_of_a_tile(threads):
+    blocks = dense._blocks(1024, threads)
+    assert threads // math.gcd(blocks, threads) <= max(1, threads // 16)

@@ -221,3 +221,10 @@ def test_a_private_operation_that_fails_its_check_gives_way_to_the_plain_product
     monkeypatch.setattr(torch, "_weight_int4pack_mm", operation)
     assert portable.choose(random_matrix(INT4, 64, 256, 64), torch.bfloat16, CPU) is portable.Plain
     assert "dequantized" in caplog.text
+
+
+def test_a_mixed_matrix_is_refused_where_its_inputs_would_not_be_mixed():
+    matrix = QuantizedMatrix.round(torch.randn(16, 64), mixed=True)
+    for use in (lambda: matrix.columns(slice(32)), lambda: prepare(matrix, None, torch.float32, torch.device("meta"))):
+        with pytest.raises(ValueError, match="mixe"):
+            use()

@@ -60,3 +60,10 @@ def test_zeros_give_zeros_and_a_nan_stays_in_its_segment():
     got = kernels.packed_attention(q, k, v, (0, 10, 20, 30), int8=True)
     assert not got[:10].any()
     assert error(got[20:], q[20:], k[20:], v[20:]) < ERROR
+
+
+@pytest.mark.parametrize("part", range(3), ids=["query", "key", "value"])
+def test_a_nan_reaches_the_result(part):
+    qkv = noise(30)
+    qkv[part][15, 0, 3] = math.nan
+    assert kernels.packed_attention(*qkv, (0, 30), int8=True)[15, 0, 3].isnan()

@@ -81,8 +81,18 @@ def test_a_tape_keeps_the_plan_that_attention_made_while_it_was_recorded():
 
 
 def test_work_is_recorded_when_it_comes_again_and_a_refusal_is_remembered():
-    x, tapes = torch.ones(4, 64), kernels.Tapes(1)
+    x, tapes = torch.ones(4, 64), kernels.Tapes(2)
     good, bad = (Mock(side_effect=partial(kernels.Tape, work, [x])) for work in (lambda: chain(x), lambda: x + 1))
     assert [tapes.get("good", good) is not None for _ in range(3)] == [False, True, True]
     assert [tapes.get("bad", bad) for _ in range(3)] == [None] * 3
     assert (good.call_count, bad.call_count) == (1, 1)
+
+
+def test_keys_that_take_turns_are_not_recorded_again_and_again_but_a_frequent_one_gets_a_place():
+    x, tapes = torch.ones(4, 64), kernels.Tapes(2)
+    record = Mock(side_effect=partial(kernels.Tape, lambda: chain(x), [x]))
+    for key in "abc" * 10:
+        tapes.get(key, record)
+    assert record.call_count == 2
+    assert [tapes.get("c", record) for _ in range(11)][-1]
+    assert sum(tapes.get(key, record) is not None for key in "abc") == 2

@@ -172,8 +172,9 @@ def _blocks(rows: int, threads: int) -> int:
     """Every block reads all the weights, and every thread that has a part of it copies all its rows."""
     if rows <= 2 * _BLOCK:
         return 1
-    blocks = -(-rows // _BLOCK)
-    return blocks + -blocks % threads if blocks > threads else blocks
+    fewest = -(-rows // _BLOCK)
+    even = (blocks for blocks in range(fewest, 2 * fewest) if blocks % threads == 0 or threads % blocks == 0)
+    return next(even, fewest)
 
 
 @compiler.kernel

@@ -20,6 +20,7 @@ from tilewise_kernels.llvm.spans import NOTES, SCALE, START, IntegerTile, spans
 
 _LONGEST = 46_300  # a span's norm. With what rounding adds it is below the root of 2**31, so a result fits 32 bits.
 _GREATEST = 2**14 - 2  # value, so that the sum of two fits 16 bits
+_WEAKEST = 8  # times as weak as the average, that an input's weights may be
 
 
 def pays(dtype: torch.dtype) -> bool:
@@ -27,10 +28,16 @@ def pays(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and compiler.target().pairs and cpu.is_zen()
 
 
+def suits(weight: Tensor) -> bool:
+    """A huge input makes its span's levels coarse. That shows only if the layer all but ignores that input."""
+    strengths = weight.abs().mean(0)
+    return bool(strengths.min() * _WEAKEST >= strengths.mean())
+
+
 class FixedTile(IntegerTile):
     """Of every three lines, two go by the identity, which keeps all four units busy."""
 
-    span = 36  # 1,152 values, whose rounding costs at most a third of what rounding the result to bfloat16 does
+    span = 36  # 1,152 values
 
     @classmethod
     def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:

@@ -38,7 +38,8 @@ class RoundedQueries(Queries):
             for ahead, at in product((key_at(key + 8), value_at(key + 8)), range(0, head_dim, 32)):
                 (ahead + at).prefetch(level=2)
             total.set(total.get() + key_at(key).load(head_dim))
-            greatest.set(greatest.get().at_least(value_at(key).load(head_dim).apply("fabs")))
+            greater = magnitudes(greatest.get()).at_least(magnitudes(value_at(key).load(head_dim)))
+            greatest.set(greater.cast("bitcast", "float"))
         mean = total.get() / context.cast("sitofp", "float")  # it adds the same to all scores of a query
         inverse = code.constant(127) / greatest.get()
         self.value_scales.store(greatest.get() * (1 / 127))

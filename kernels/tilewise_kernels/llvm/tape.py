@@ -55,22 +55,36 @@ class Tape:
 
 
 class Tapes:
-    """Work is recorded the second time that its key comes up, since a recording takes longer than a replay saves."""
+    """Work is recorded the second time that its key comes up, since a recording takes longer than a replay saves.
+
+    Beyond `most` tapes, it takes the place only of one whose key has come up less than half as often.
+    """
 
     def __init__(self, most: int) -> None:
-        self._met: LRUCache[Hashable, bool] = LRUCache(256)  # whether it may be recordable
-        self._tapes: LRUCache[Hashable, Tape] = LRUCache(most)
+        self._most = most
+        self._met: LRUCache[Hashable, float] = LRUCache(256)  # how often; minus infinity if it cannot be recorded
+        self._tapes: dict[Hashable, Tape] = {}
 
     def get(self, key: Hashable, record: Callable[[], Tape]) -> Tape | None:
-        if key not in self._met:
-            self._met[key] = True
-        elif self._met[key] and key not in self._tapes:
-            try:
-                self._tapes[key] = record()
-            except NotRecordable as error:
-                self._met[key] = False
-                logger.debug("the work %s has no tape: %s", key, error)
-        return self._tapes.get(key)
+        self._met[key] = met = self._met.get(key, 0) + 1
+        if key in self._tapes or met < 2:
+            return self._tapes.get(key)
+        rarest = min(self._tapes, key=self._count, default=None)
+        full = len(self._tapes) == self._most
+        if full and met <= 2 * self._count(rarest):
+            return None
+        try:
+            self._tapes[key] = record()
+        except NotRecordable as error:
+            self._met[key] = -math.inf
+            logger.debug("the work %s has no tape: %s", key, error)
+            return None
+        if full:
+            del self._tapes[rarest]
+        return self._tapes[key]
+
+    def _count(self, key: Hashable) -> float:
+        return self._met.get(key, 0)
 
 
 @kernel

@@ -77,7 +77,9 @@ class QuantizedMatrix:
         return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=self.zeros[index])
 
     def columns(self, index: Tensor | slice) -> "QuantizedMatrix":
-        """A group that is cut keeps its scale, so any cut of a matrix that is not mixed is exact."""
+        """A group that is cut keeps its scale, so any cut is exact."""
+        if self.mixed:
+            raise ValueError("a mixed matrix has no columns of its own; cut the weight before it is rounded")
         used, groups = self.groups[index].unique(return_inverse=True)
         return replace(
             self, codes=self.codes[:, index], scales=self.scales[:, used], zeros=self.zeros[:, used], groups=groups
@@ -111,7 +113,7 @@ def mix(rows: Tensor) -> Tensor:
     It keeps the product of two rows, and undoes itself.
     """
     signs = reduce(torch.kron, [rows.new_tensor([[1, 1], [1, -1]])] * (MIXED.bit_length() - 1))
-    return (rows.reshape(-1, MIXED) @ (signs * MIXED**-0.5)).view(rows.shape)
+    return (rows.unflatten(1, (-1, MIXED)) @ (signs * MIXED**-0.5)).flatten(1)
 
 
 @cache
