@@ -77,7 +77,7 @@ def is_right(question: Question, reply: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--questions", type=int, default=300)
+    parser.add_argument("--questions", type=int, default=1500)
     parser.add_argument("--answers", type=Path, help="write the replies to this file")
     parser.add_argument("--against", type=Path, help="compare with the replies of another run")
     add_flags(parser, EngineArgs, "engine")

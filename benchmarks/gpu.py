@@ -1,4 +1,4 @@
-"""Runs the GPU tests, then measures four models with random weights against the targets in docs/gpu.md.
+"""Runs the GPU tests, then measures six models with random weights against the targets in docs/gpu.md.
 
 It needs no network. The file is rewritten after each job, so a run that is cut short keeps what it found.
 """

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 import tilewise_kernels as kernels
-from tilewise_kernels.quantized import FLOAT8, INT4, Coding, QuantizedMatrix, prepare
+from tilewise_kernels.quantized import FLOAT8, INT4, Coding, QuantizedMatrix, prepare, to_int8
 
 SIDE, ROWS, DTYPE = 4096, (1, 8, 32, 256), torch.bfloat16
+CPU = torch.device("cpu")
 COPIES = 16  # used in turn, so that the weights come from memory as a model's do
 
 
@@ -20,7 +21,7 @@ def coded(coding, group):
 
 def layer(weights):
     if isinstance(weights, QuantizedMatrix):
-        return prepare(weights, None, DTYPE, torch.device("cpu"))
+        return prepare(weights, None, DTYPE, CPU)
     return partial(kernels.linear, weight=kernels.pack_weight(weights, None))
 
 
@@ -36,7 +37,8 @@ def main():
         "int4, groups of 128": coded(INT4, 128),
         "A table of 16 levels, as nf4": coded(Coding(4, tuple(level / 16 for level in range(16))), 64),
         "float8": coded(FLOAT8, SIDE),
-        "int8, with 8-bit inputs": QuantizedMatrix.round(weight),
+        "int8": to_int8(weight, CPU, round_inputs=False),
+        "int8, with 8-bit inputs": to_int8(weight, CPU, round_inputs=True),
     }
     print(f"| Weights, by rows of inputs | {' | '.join(map(str, ROWS))} | Memory |\n{'|---' * (len(ROWS) + 2)}|")
     for name, weights in forms.items():
