@@ -6,9 +6,10 @@ import torch
 
 
 def has_fast_bfloat16() -> bool:
-    """Whether the processor multiplies bfloat16 natively. Emulation is slower than float32."""
+    """Whether it beats float32: the processor multiplies it, or the kernels for AVX2 do, in integers."""
     capabilities = torch.cpu.get_capabilities()
-    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return native or bool(capabilities.get("avx2") and not capabilities.get("avx512_f"))
 
 
 @cache

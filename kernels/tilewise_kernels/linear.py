@@ -26,11 +26,19 @@ def pack_weight(weight: Tensor, bias: Tensor | None, *, fixed_point: bool = Fals
     """
     matrix = weight.detach()
     if dense.pays(matrix):
-        tile = fixed.FixedTile if fixed_point and fixed.pays(matrix.dtype) and fixed.suits(matrix) else dense.Tile
-        return PackedWeight(dense.Product(matrix, bias, tile), None)
+        if fixed_point and fixed.pays(matrix.dtype) and fixed.suits(matrix):
+            return PackedWeight(dense.Product(matrix, bias, fixed.FixedTile), None)
+        stored = _narrowest(matrix)
+        return PackedWeight(dense.Product(stored, bias, dense.tile_for(stored.dtype, matrix.dtype), matrix.dtype), None)
     if onednn.supports(weight.device, weight.dtype):
         matrix = onednn.pack(matrix)
     return PackedWeight(matrix, None if bias is None else bias.detach().contiguous())
+
+
+def _narrowest(matrix: Tensor) -> Tensor:
+    """Most checkpoints are bfloat16, so half of each float32 weight is zeros that need not be kept or read."""
+    narrow = matrix.bfloat16()
+    return narrow if narrow is matrix or narrow.float().equal(matrix) else matrix
 
 
 def linear(x: Tensor, weight: PackedWeight, activation: str | None = None, residual: Tensor | None = None) -> Tensor:

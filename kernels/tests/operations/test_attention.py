@@ -130,6 +130,8 @@ def test_packed_attention_is_as_accurate_for_scores_far_from_zero(path, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("target", [(16, 32, False), (8, 16, False), (4, 32, False)], ids=["AVX-512", "AVX2", "Neon"])
 def test_the_tilings_for_other_processors_are_right_on_several_threads(target, dtype):
+    if target[0] == 16 and compiler.target().lanes != 16:
+        pytest.skip("its exponential needs AVX-512")
     changes = [
         (compiler, "target", lambda: compiler.Target(*target)),
         (flash, "_flash", cache(flash._flash.__wrapped__)),

@@ -11,7 +11,8 @@ import tilewise_kernels as kernels
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler, dense, fixed
 
-pytestmark = pytest.mark.skipif(not compiler.target().pairs, reason="needs AVX-512 BF16")
+AVX2 = compiler.has_avx2_registers()
+pytestmark = pytest.mark.skipif(not (compiler.target().pairs or AVX2), reason="needs AVX-512 BF16, or AVX2")
 
 
 def noise(*shape, seed=0):
@@ -68,7 +69,7 @@ def test_a_row_has_a_scale_of_its_own_and_leaves_the_others_alone(factor):
     torch.testing.assert_close(multiply(x, weight), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("allowed", "zen", "used"), [(True, True, True), (False, True, False), (True, False, False)])
+@pytest.mark.parametrize(("allowed", "zen", "used"), [(True, True, True), (False, True, False), (True, False, AVX2)])
 def test_it_is_used_only_where_it_is_allowed_and_fast(allowed, zen, used, monkeypatch):
     monkeypatch.setattr(cpu, "is_zen", lambda: zen)
     monkeypatch.setattr(cpu, "has_amx", lambda: False)

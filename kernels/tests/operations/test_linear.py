@@ -73,6 +73,21 @@ def test_the_product_is_right_in_the_registers_of_avx2(rows, monkeypatch):
     torch.testing.assert_close(dense.Product(weight / 8, bias[0, :41])(x, "silu", None), exact.float())
 
 
+@x86_only
+@pytest.mark.parametrize("target", [(16, 32, False), (8, 16, False), (4, 32, False)])
+def test_float32_weights_that_bfloat16_holds_take_half_the_memory_and_give_the_same_bits(target, monkeypatch):
+    monkeypatch.setattr(compiler, "target", lambda: compiler.Target(*target))
+    monkeypatch.setattr(dense, "product", cache(dense.product.__wrapped__))
+    x, weight = torch.randn(290, 1000, generator=torch.manual_seed(0)).split((203, 87))
+    weight = weight.bfloat16().float()
+    packed, whole = kernels.pack_weight(weight, None), dense.Product(weight, None)
+    assert packed.matrix.nbytes < 0.51 * whole.nbytes
+    for rows in (1, 5, 203):
+        assert kernels.linear(x[:rows], packed).equal(whole(x[:rows], None, None))
+    weight[40, 500] = 1 + 2**-20
+    assert kernels.pack_weight(weight, None).matrix.nbytes == whole.nbytes
+
+
 def test_an_activation_with_a_residual_is_refused():
     with pytest.raises(ValueError, match="'relu' and a residual"):
         kernels.linear(torch.ones(1, 2), kernels.pack_weight(torch.eye(2), None), "relu", torch.ones(1, 2))
@@ -107,10 +122,19 @@ def test_a_private_operation_that_is_wrong_or_absent_is_not_used(broken, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("feature", "fast"), [("avx512_bf16", True), ("amx_bf16", True), ("bf16", True), ("avx512_bw", False)]
+    ("features", "fast"),
+    [
+        ("avx512_bf16", True),
+        ("amx_bf16", True),
+        ("bf16", True),
+        ("avx2", True),
+        ("avx2 avx512_f", False),
+        ("avx", False),
+    ],
 )
-def test_only_native_bfloat16_counts_as_fast(feature, fast, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False, feature: True})
+def test_bfloat16_counts_as_fast_where_it_is_native_or_has_the_kernels_of_avx2(features, fast, monkeypatch):
+    capabilities = {"avx512_bf16": False} | dict.fromkeys(features.split(), True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     assert kernels.has_fast_bfloat16() is fast
 
 

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 import tilewise_kernels as kernels
 from tilewise_kernels.llvm import compiler, flash
 
-pytestmark = pytest.mark.skipif(not (compiler.has_vnni() and flash.pays(torch.bfloat16, 8)), reason="needs VNNI")
+pytestmark = pytest.mark.skipif(
+    not (compiler.multiplies_bytes() and flash.pays(torch.bfloat16, 8)), reason="needs VNNI or AVX2"
+)
 ERROR = 0.02  # of a few roundings to 8 bits
 
 

@@ -101,6 +101,15 @@ def has_vnni() -> bool:
     return bool(_machine_features().get("avx512vnni" if target().lanes == 16 else "avxvnni"))
 
 
+def has_avx2_registers() -> bool:
+    """Whether the registers that kernels use are AVX2's, which multiply integers."""
+    return target().lanes == 8 and bool(_machine_features().get("avx2"))
+
+
+def multiplies_bytes() -> bool:
+    return has_vnni() or has_avx2_registers()
+
+
 def listed(records: Sequence[Sequence[int]]) -> torch.Tensor:
     """Their number, then their fields, in int64. The number is no argument, so a tape can replay with other records."""
     return torch.from_numpy(np.fromiter(chain([len(records)], *records), np.int64))

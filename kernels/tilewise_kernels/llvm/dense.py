@@ -1,4 +1,4 @@
-"""The matrix product, in float32 and, where the processor multiplies pairs, in bfloat16.
+"""The matrix product, in float32 and bfloat16.
 
 With few rows, oneDNN first waits for its weights and then computes. Here the next panel of weights is fetched evenly
 while this one is used, so a step takes the longer of the two and not their sum.
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler
-from tilewise_kernels.llvm.functions import activated, multiply_units, store_sum
+from tilewise_kernels.llvm.functions import activated, halves, multiply_units, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _BLOCK = 96  # rows that a thread copies together, and then runs over one panel after another
@@ -29,8 +29,12 @@ def pays(weight: Tensor) -> bool:
 
 def serves(dtype: torch.dtype) -> bool:
     """It has been tuned only on x86-64, and cannot match Intel's matrix units."""
-    pairs = dtype == torch.bfloat16 and compiler.target().pairs and not cpu.has_amx()
-    return cpu.is_x86() and (dtype == torch.float32 or pairs)
+    return cpu.is_x86() and (dtype == torch.float32 or (dtype == torch.bfloat16 and not cpu.has_amx()))
+
+
+def tile_for(weights: torch.dtype, inputs: torch.dtype) -> "type[Tile]":
+    native = weights == torch.float32 or (inputs == torch.bfloat16 and compiler.target().pairs)
+    return Tile if native else UnpackingTile
 
 
 class Tile:
@@ -120,6 +124,30 @@ class Tile:
     def _unit(self, line: Value, step: Value, row: int, later: int = 0) -> Value:
         unit = self._bunch + (line * (self.height * LINE) + step)
         return (unit + (later * self.height + row) * LINE).load().repeat(self.lanes)
+
+
+class UnpackingTile(Tile):
+    """Multiplies in float32, by weights that stay bfloat16 until they are in a register.
+
+    The two halves of 32 bits belong to the panel's two registers.
+    """
+
+    packing = 2
+
+    @classmethod
+    def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
+        pairs = weight.unflatten(0, (-1, 2, compiler.target().lanes)).permute(0, 3, 2, 1).contiguous()
+        return pairs.view(len(pairs), -1, 4 * pairs.shape[2]).view(torch.int32)
+
+    def copy(self, row: Pointer, target: Pointer) -> None:
+        for line in self.code.range(self.lines):
+            (target + line * (self.height * LINE)).store((row + line * LINE).load(LINE))
+
+    def _add_product(self, total: Value, weights: Value, unit: Value) -> Value:
+        return total + weights * unit
+
+    def _weights(self, line: Value, step: Value, later: int = 0) -> list[Value]:
+        return halves((self._panel + ((line + later) * LINE + step) * self.lanes).load(self.lanes))
 
 
 class Product:

@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler
 from tilewise_kernels.llvm.dense import LINE, Sums, by_panel
-from tilewise_kernels.llvm.functions import levels, multiply_pairs
+from tilewise_kernels.llvm.functions import add_pairs, halves, levels, multiply_pairs
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.llvm.spans import NOTES, SCALE, START, IntegerTile, spans
 
@@ -24,8 +24,13 @@ _WEAKEST = 8  # times as weak as the average, that an input's weights may be
 
 
 def pays(dtype: torch.dtype) -> bool:
-    """Intel adds vectors in the same two units that multiply them."""
-    return dtype == torch.bfloat16 and compiler.target().pairs and cpu.is_zen()
+    """With AVX-512, Intel adds vectors in the same two units that multiply them. AVX2 has no product of bfloat16."""
+    return dtype == torch.bfloat16 and (compiler.has_avx2_registers() or (compiler.target().pairs and cpu.is_zen()))
+
+
+def takes_identity() -> bool:
+    """AVX2 adds each product to its sum in a step of its own, so there the adding units have work already."""
+    return compiler.target().lanes == 16
 
 
 def suits(weight: Tensor) -> bool:
@@ -48,13 +53,16 @@ class FixedTile(IntegerTile):
         return by_panel(units)
 
     def heights(self) -> tuple[int, ...]:
-        return (4, 10)
+        return (4, 10) if takes_identity() else super().heights()
 
     def _round(self, row: Pointer, target: Pointer, first: Value, count: Value) -> tuple[Value, Value]:
         stride = self.height * LINE
         return _round(row.view(torch.float32) + first * LINE, target + first * stride, count, stride)
 
     def _add_span(self, sums: Sums, first: Value, count: Value) -> None:
+        if not takes_identity():
+            super()._add_span(sums, first, count)
+            return
         threes = count // 3 * 3
         for line in (first + index for index in self.code.range(threes, 3)):
             for step in self.code.range(LINE):
@@ -65,12 +73,12 @@ class FixedTile(IntegerTile):
                 for row, totals in enumerate(sums):
                     x0, x1 = (_pairs(self._unit(line, step, row, later)) for later in range(2))
                     for total, (w0, w1) in zip(totals, weights, strict=True):
-                        total.set(_add_pairs(total.get(), x0 + _pairs(w1), x1 + _pairs(w0)))
+                        total.set(add_pairs(total.get(), x0 + _pairs(w1), x1 + _pairs(w0)))
                 self._add_step(sums, line, step, later=2)
         super()._add_span(sums, first + threes, count - threes)
 
     def _add_product(self, total: Value, weights: Value, unit: Value) -> Value:
-        return _add_pairs(total, weights, unit)
+        return add_pairs(total, weights, unit)
 
     def _as_floats(self, sums: Value, span: Value, at: int) -> Value:
         scales, starts = ((self._panel_note(span * NOTES + note) + at).load(self.lanes) for note in (SCALE, START))
@@ -81,8 +89,9 @@ class FixedTile(IntegerTile):
 def round_weights(code: Code) -> None:
     weight, units = code.tensor(torch.float32), code.tensor(torch.float32)
     lines, stride = code.integer(), code.integer()
-    for top in (index * 32 for index in code.shared_range(code.rows // 32)):  # rows come in whole panels
-        for row in (top + offset for offset in code.range(32)):
+    panel = 2 * code.target.lanes
+    for top in (index * panel for index in code.shared_range(code.rows // panel)):  # rows come in whole panels
+        for row in (top + offset for offset in code.range(panel)):
             source, target = weight + row * lines * LINE, units + row * stride
             for index, first, count in spans(lines, FixedTile.span):
                 for note, value in enumerate(_round(source + first * LINE, target + first * LINE, count, LINE)):
@@ -95,29 +104,30 @@ def _round(row: Pointer, target: Pointer, lines: Value, stride: int) -> tuple[Va
     squares, peak = Variable(code.constant(0, lanes=LINE)), Variable(code.constant(0, "i16", 2 * LINE))
     for line in code.range(lines):
         values = (row + line * LINE).load(LINE)
-        squares.set(multiply_pairs(squares.get(), values, values))
+        squares.set(_add_squares(squares.get(), values))
         peak.set(peak.get().at_least(_pairs(values) & 0x7FFF))  # magnitudes are ordered as their bits
     greatest = (peak.get().cast("zext", "i32") << 16).max().cast("bitcast", "float")
     scale = (squares.get().sum().at_least(1e-30).apply("sqrt") / _LONGEST).at_least(greatest / _GREATEST)
 
     inverse = code.constant(1) / scale
     for line in code.range(lines):
-        bits = (row + line * LINE).load(LINE).cast("bitcast", "i32")
-        floats = (half.cast("bitcast", "float") for half in (bits << 16, bits & -(2**16)))
-        low, high = (levels(half * inverse) for half in floats)
+        low, high = (levels(half * inverse) for half in halves((row + line * LINE).load(LINE)))
         (target + line * stride).store(low & 0xFFFF | high << 16)
 
+    if not takes_identity():
+        return scale, code.constant(0, "i32")
     correction = Variable(code.constant(0, "i32", LINE))
     for line in code.range(lines // 3 * 3, 3):
-        correction.set(_add_pairs(correction.get(), *((target + (line + at) * stride).load(LINE) for at in range(2))))
+        correction.set(add_pairs(correction.get(), *((target + (line + at) * stride).load(LINE) for at in range(2))))
     return scale, correction.get().sum() * -1
+
+
+def _add_squares(total: Value, pairs: Value) -> Value:
+    if total.code.target.pairs:
+        return multiply_pairs(total, pairs, pairs)
+    low, high = halves(pairs)
+    return total + (low * low + high * high)
 
 
 def _pairs(units: Value) -> Value:
     return units.cast("bitcast", "i16")
-
-
-def _add_pairs(total: Value, left: Value, right: Value) -> Value:
-    """Adds to each 32-bit lane the products of the two integers in that lane of each operand."""
-    operands = (operand.cast("bitcast", "i32") for operand in (left, right))
-    return total.code.call(total, "llvm.x86.avx512.vpdpwssd.512", total, *operands)

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from tilewise_kernels.llvm.compiler import has_vnni
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 # The activations of the form `x * sigmoid(x * (a + b * x**2))`, as `(a, b)`.
@@ -68,8 +69,34 @@ def multiply_pairs(total: Value, left: Value, right: Value) -> Value:
     return total.code.call(total, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
 
 
+def halves(pairs: Value) -> list[Value]:
+    """The low and the high bfloat16 of each 32-bit lane, as float32."""
+    bits = pairs.cast("bitcast", "i32")
+    return [half.cast("bitcast", "float") for half in (bits << 16, bits & -(2**16))]
+
+
+def add_pairs(total: Value, left: Value, right: Value) -> Value:
+    """Adds to each 32-bit lane the products of the two integers in that lane of each operand."""
+    if total.lanes == 8:
+        shorts = (operand.cast("bitcast", "i16") for operand in (left, right))
+        return total + total.code.call(total, "llvm.x86.avx2.pmadd.wd", *shorts)
+    operands = (operand.cast("bitcast", "i32") for operand in (left, right))
+    return total.code.call(total, "llvm.x86.avx512.vpdpwssd.512", total, *operands)
+
+
+def multiply_bytes(unsigned: Value, signed: Value) -> Value:
+    """In AVX2, each 16 bits get the sum of two products of bytes. One that does not fit is clipped."""
+    operands = (operand.cast("bitcast", "i8") for operand in (unsigned, signed))
+    return signed.code.call(signed.cast("bitcast", "i16"), "llvm.x86.avx2.pmadd.ub.sw", *operands)
+
+
 def add_quads(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds to each 32-bit lane the products of the four bytes in that lane of each operand. It takes VNNI."""
+    """Adds to each 32-bit lane the products of the four bytes in that lane of each operand.
+
+    Without VNNI, `unsigned` must have only seven bits.
+    """
+    if not has_vnni():
+        return add_pairs(total, multiply_bytes(unsigned, signed), total.code.constant(1, "i16", 2 * total.lanes))
     quads = (operand.cast("bitcast", "i32") for operand in (unsigned, signed))
     return total.code.call(total, f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", total, *quads)
 

@@ -1,28 +1,39 @@
-"""Flash attention in int8, for bidirectional attention, where no query is kept from a key that sets a scale.
+"""Flash attention in integers, for bidirectional attention, where no query is kept from a key that sets a scale.
 
 Each query and key has a scale, and so has each column of the values. Weights are relative to the greatest in their
 chunk, which takes a pass over its scores first.
 """
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from itertools import product
 from operator import or_
+from typing import NamedTuple
 
 import torch
 
-from tilewise_kernels.llvm.functions import add_quads, exp2, levels, magnitudes
+from tilewise_kernels.llvm.compiler import has_vnni
+from tilewise_kernels.llvm.functions import add_pairs, add_quads, exp2, levels, magnitudes
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.llvm.queries import CHUNK, HEAVIEST, ROWS, Queries, RowAt
 
-_TOP = math.log2(255)
+
+class _Greatest(NamedTuple):
+    """Levels."""
+
+    stored: int  # of a key or a value
+    query: int
+    weight: int
+    zero: int  # that is added to a query
 
 
 class RoundedQueries(Queries):
-    """The instruction takes one operand without a sign. That is a query with 128 added, or a weight."""
+    """In 8 bits. The instruction takes one operand without a sign. That is a weight, or a query with a zero added."""
 
     def __init__(self, code: Code, dtype: torch.dtype, head_dim: int) -> None:
         super().__init__(code, dtype, head_dim)
+        self.greatest, self.bits = self._greatest(), 32 // self.per_unit
         self.scores, self.value_scales = code.buffer(CHUNK * self.width), code.buffer(head_dim)
         self.query_scales, self.best, self.worth = (code.buffer(self.width) for _ in range(3))
 
@@ -30,8 +41,8 @@ class RoundedQueries(Queries):
         return (context + CHUNK) * (self.units + 2)
 
     def pack(self, key_at: RowAt, value_at: RowAt, context: Value, memory: Pointer) -> None:
-        """A key is followed by its scale, and by the sum that undoes the queries' 128."""
-        code, head_dim = self.code, self.head_dim
+        """A key is followed by its scale, and by the sum that undoes the queries' zero."""
+        code, head_dim, most = self.code, self.head_dim, self.greatest.stored
         self.keys, self.values = memory, memory + self.room(context)
         total, greatest = (Variable(code.constant(least, lanes=head_dim)) for least in (0, 1e-30))
         for key in code.range(context):
@@ -41,17 +52,18 @@ class RoundedQueries(Queries):
             greater = magnitudes(greatest.get()).at_least(magnitudes(value_at(key).load(head_dim)))
             greatest.set(greater.cast("bitcast", "float"))
         mean = total.get() / context.cast("sitofp", "float")  # it adds the same to all scores of a query
-        inverse = code.constant(127) / greatest.get()
-        self.value_scales.store(greatest.get() * (1 / 127))
+        inverse = code.constant(most) / greatest.get()
+        self.value_scales.store(greatest.get() * (1 / most))
 
-        for first in code.range((context + CHUNK - 1) // CHUNK * CHUNK, 4):
-            for key in (first + offset for offset in code.range(4)):
-                (rounded, scale), place = _rounded(key_at(key).load(head_dim) - mean), self._key(key)
-                place.store(rounded.cast("trunc", "i8"))
+        for first in code.range((context + CHUNK - 1) // CHUNK * CHUNK, self.per_unit):
+            for key in (first + offset for offset in code.range(self.per_unit)):
+                (rounded, scale), place = _rounded(key_at(key).load(head_dim) - mean, most), self._key(key)
+                place.store(rounded.cast("trunc", f"i{self.bits}"))
                 (place + self.units).store(scale)
-                (place + self.units + 1).store(rounded.sum() * -128)
-            values = [levels(value_at(first + offset).load(head_dim) * inverse) & 0xFF for offset in range(4)]
-            (self.values + first // 4 * head_dim).store(_quads(values))
+                (place + self.units + 1).store(rounded.sum() * -self.greatest.zero)
+            rows = (value_at(first + offset).load(head_dim) for offset in range(self.per_unit))
+            unit = self._joined([levels(row * inverse) & 2**self.bits - 1 for row in rows])
+            (self.values + first // self.per_unit * head_dim).store(unit)
 
     def result(self, lane: Value) -> Value:
         return super().result(lane) * self.value_scales.load(self.head_dim)
@@ -59,10 +71,13 @@ class RoundedQueries(Queries):
     def _values_in_unit(self) -> int:
         return 4
 
+    def _greatest(self) -> _Greatest:
+        return _Greatest(127, 127, 255, 128) if has_vnni() else _Greatest(127, 63, 127, 64)
+
     def _query(self, query: Pointer, lane: Value) -> Value:
-        rounded, scale = _rounded(query.load(self.head_dim))
+        rounded, scale = _rounded(query.load(self.head_dim), self.greatest.query)
         (self.query_scales + lane).store(scale * self.scale)
-        return (rounded + 128).cast("trunc", "i8")
+        return (rounded + self.greatest.zero).cast("trunc", f"i{self.bits}")
 
     def _add_chunks(self, keys: Value) -> None:
         code, width = self.code, self.width
@@ -93,22 +108,24 @@ class RoundedQueries(Queries):
                     (self.scores + ((key + row) * self.width + column)).store(score)
 
     def _soften(self, first: Value) -> None:
-        code = self.code
+        code, top = self.code, math.log2(self.greatest.weight)
+        rows, ones = range(self.per_unit), sum(1 << place for place in range(0, 32, self.bits))
         for column in code.range(self.width, self.lanes):
             best, scale = ((each + column).load(self.lanes) for each in (self.best, self.query_scales))
             added = Variable(code.constant(0, "i32", self.lanes))
-            for key in code.range(CHUNK, 4):
-                scores = ((self.scores + ((key + row) * self.width + column)).load(self.lanes) for row in range(4))
-                unit = _quads([levels(exp2((score - best) * scale + _TOP, torch.bfloat16)) for score in scores])
-                (self.weights + (key // 4 * self.width + column)).store(unit)
-                added.set(add_quads(added.get(), unit, code.constant(0x01010101, "i32", self.lanes)))
+            for key in code.range(CHUNK, self.per_unit):
+                scores = ((self.scores + ((key + row) * self.width + column)).load(self.lanes) for row in rows)
+                unit = self._joined([levels(exp2((score - best) * scale + top, torch.bfloat16)) for score in scores])
+                (self.weights + (key // self.per_unit * self.width + column)).store(unit)
+                added.set(self._add_product(added.get(), unit, code.constant(ones, "i32", self.lanes)))
             self._add(self.total + column, added.get(), column)
 
     def _weigh(self, first: Value) -> None:
         zeros = [[self.code.constant(0, "i32", self.lanes) for _ in self.columns]] * ROWS
         for top in self.code.range(self.head_dim, ROWS):
-            values = self.values + (first // 4 * self.head_dim + top)
-            for row, totals in enumerate(self._product(zeros, values, 1, self.head_dim, self.weights, CHUNK // 4)):
+            values = self.values + (first // self.per_unit * self.head_dim + top)
+            sums = self._product(zeros, values, 1, self.head_dim, self.weights, CHUNK // self.per_unit)
+            for row, totals in enumerate(sums):
                 for column, total in zip(self.columns, totals, strict=True):
                     self._add(self.output + ((top + row) * self.width + column), total.get(), column)
 
@@ -119,16 +136,29 @@ class RoundedQueries(Queries):
     def _add_product(self, total: Value, vector: Value, unit: Value) -> Value:
         return add_quads(total, vector, unit)
 
+    def _joined(self, values: Sequence[Value]) -> Value:
+        """None may have a bit set beyond its share of the unit."""
+        return reduce(or_, (value << self.bits * index for index, value in enumerate(values)))
+
     def _key(self, key: Value) -> Pointer:
         return self.keys + key * (self.units + 2)
 
 
-def _rounded(values: Value) -> tuple[Value, Value]:
+class FixedQueries(RoundedQueries):
+    """In 16 bits, which AVX2 multiplies faster than floats. That is finer than the rounding of bfloat16."""
+
+    def _values_in_unit(self) -> int:
+        return 2
+
+    def _greatest(self) -> _Greatest:
+        most = math.isqrt(2**31 // max(self.head_dim, CHUNK)) - 8  # so that a sum fits, also if `exp2` overshoots
+        return _Greatest(most, most, most, 0)
+
+    def _add_product(self, total: Value, vector: Value, unit: Value) -> Value:
+        return add_pairs(total, vector, unit)
+
+
+def _rounded(values: Value, most: int) -> tuple[Value, Value]:
     """Their levels, and the scale."""
     peak = magnitudes(values).max().cast("bitcast", "float").at_least(1e-15)
-    return levels(values * (values.code.constant(127) / peak)), peak * (1 / 127)
-
-
-def _quads(parts: list[Value]) -> Value:
-    """Four numbers from 0 to 255 in each lane."""
-    return reduce(or_, (part << 8 * index for index, part in enumerate(parts)))
+    return levels(values * (values.code.constant(most) / peak)), peak * (1 / most)

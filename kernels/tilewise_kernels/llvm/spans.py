@@ -42,6 +42,19 @@ class IntegerTile(Tile, ABC):
         for line in self.code.range(count):
             self._add_line(sums, first + line)
 
+    def _add_line(self, sums: Sums, line: Value) -> None:
+        """AVX2 takes two instructions for each product, which leaves a whole bunch no time to fetch at every step."""
+        if self.lanes != 8 or len(sums) < self.height:
+            super()._add_line(sums, line)
+            return
+        self._prefetch_line(line)
+        for step in self.code.range(LINE):
+            self._add_step(sums, line, step)
+
+    def _prefetch_line(self, line: Value) -> None:
+        for step in range(0, LINE, 4):
+            self._prefetch((line * LINE + step) * 2)
+
     def _as_floats(self, sums: Value, span: Value, at: int) -> Value:
         """A span's sums for the panel's outputs from `at` on."""
         return sums.cast("sitofp", "float")

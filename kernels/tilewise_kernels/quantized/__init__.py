@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tilewise_kernels.llvm.compiler import has_vnni
-from tilewise_kernels.quantized import portable
+from tilewise_kernels.llvm.compiler import has_vnni, multiplies_bytes
+from tilewise_kernels.quantized import portable, shorts
 from tilewise_kernels.quantized.cpu import CpuProduct
 from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, MIXED, Coding, Product, QuantizedMatrix, finish
 
@@ -25,8 +25,10 @@ def prepare(matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype, de
 def to_int8(weight: Tensor, device: torch.device, *, round_inputs: bool) -> QuantizedMatrix:
     """On the host, in the form that serves `device` best."""
     mixed = round_inputs and _mixes(device) and weight.shape[1] % MIXED == 0
+    if mixed and not has_vnni():
+        return shorts.round_matrix(weight.cpu())
     return replace(QuantizedMatrix.round(weight.cpu(), mixed=mixed), round_inputs=round_inputs)
 
 
 def _mixes(device: torch.device) -> bool:
-    return device.type == "cpu" and has_vnni()
+    return device.type == "cpu" and multiplies_bytes()

@@ -10,18 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewise_kernels.llvm import dense
-from tilewise_kernels.llvm.compiler import DTYPES, Kernel, target, threads_for
+from tilewise_kernels.llvm import dense, fixed
+from tilewise_kernels.llvm.compiler import DTYPES, Kernel, has_vnni, target, threads_for
 from tilewise_kernels.llvm.functions import FUSED
-from tilewise_kernels.quantized import rounded, tiled
+from tilewise_kernels.quantized import rounded, shorts, tiled
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs
-from tilewise_kernels.quantized.matrix import QuantizedMatrix, finish
+from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish
 
 
 class CpuProduct:
     def __init__(self, matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._dtype = dtype if dtype in DTYPES else torch.float32
-        tile = rounded.tile_for(matrix, self._dtype)
+        tile = _tile_for(matrix, self._dtype)
         self._product = (
             dense.Product(matrix.codes, bias, tile, self._dtype, matrix.scales)
             if tile
@@ -35,6 +35,17 @@ class CpuProduct:
         if activation is not None and activation not in FUSED:
             return finish(self(x), activation, residual)
         return self._product(x, activation, residual)
+
+
+def _tile_for(matrix: QuantizedMatrix, dtype: torch.dtype) -> type[dense.Tile] | None:
+    by_row = matrix.coding == INT8 and matrix.scales.shape[1] == 1 and matrix.symmetric
+    if matrix.mixed and not has_vnni():
+        if by_row:
+            raise ValueError("without VNNI, a mixed matrix needs a scale for each group; make it with to_int8")
+        return shorts.ShortTile
+    if by_row and matrix.round_inputs and has_vnni():
+        return rounded.MixingTile if matrix.mixed else rounded.RoundedTile
+    return rounded.WideningTile if by_row and fixed.pays(dtype) else None
 
 
 class _Decoding:

@@ -3,22 +3,14 @@
 import torch
 from torch import Tensor
 
-from tilewise_kernels.llvm import compiler, fixed
+from tilewise_kernels.llvm import fixed
 from tilewise_kernels.llvm.dense import LINE, by_panel
 from tilewise_kernels.llvm.functions import add_quads, levels, magnitudes
 from tilewise_kernels.llvm.language import Pointer, Value, Variable
 from tilewise_kernels.llvm.spans import IntegerTile
-from tilewise_kernels.quantized.matrix import INT8, MIXED, QuantizedMatrix
+from tilewise_kernels.quantized.matrix import MIXED
 
 _PER_LINE = 4 * LINE
-
-
-def tile_for(matrix: QuantizedMatrix, dtype: torch.dtype) -> type[IntegerTile] | None:
-    if not (matrix.coding == INT8 and matrix.scales.shape[1] == 1 and matrix.symmetric):
-        return None
-    if matrix.round_inputs and compiler.has_vnni():
-        return MixingTile if matrix.mixed else RoundedTile
-    return WideningTile if fixed.pays(dtype) else None
 
 
 class RoundedTile(IntegerTile):
@@ -88,7 +80,7 @@ class WideningTile(fixed.FixedTile):
         assert scales is not None
         signed, notes = (weight ^ 128).view(torch.int8), []
         for span in signed.unflatten(1, (-1, 2 * LINE)).split(cls.span, dim=1):
-            threes = span[:, : span.shape[1] // 3 * 3]
+            threes = span[:, : span.shape[1] // 3 * 3 * fixed.takes_identity()]
             correction = (threes[:, ::3].short() * threes[:, 1::3]).sum((1, 2), dtype=torch.int32)
             notes += [scales.view(torch.int32), -correction[:, None]]
         pairs = by_panel(signed.view(torch.int16))
@@ -96,7 +88,7 @@ class WideningTile(fixed.FixedTile):
         return torch.cat([units, by_panel(torch.cat(notes, dim=1))], dim=1)
 
     def heights(self) -> tuple[int, ...]:
-        return (1, 4, 7, 10)
+        return (1, 4, 7, 10) if fixed.takes_identity() else super().heights()
 
     def _weights(self, line: Value, step: Value, later: int = 0) -> list[Value]:
         unit = self._panel.view(torch.int8) + (line * LINE + step) * (2 * self.width)

@@ -1,0 +1,107 @@
+"""The integer kernels for AVX2. A processor with wider registers runs them too, told to leave those alone."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewise_kernels as kernels
+from tilewise_kernels.llvm import compiler, dense, fixed, flash
+from tilewise_kernels.quantized import QuantizedMatrix, prepare, to_int8
+
+pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _only_avx2():
+    features = compiler.llvm.get_host_cpu_features()
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10", "avxvnni", "amx"))})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "_machine_features", lambda: features)
+        patch.setattr(compiler, "target", lambda: compiler.Target(8, 16, False))
+        patch.setattr(kernels.cpu, "has_amx", lambda: False)
+        for module, name in [(dense, "product"), (fixed, "round_weights"), (flash, "_flash")]:
+            patch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+        yield
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def error(got, exact):
+    return (got - exact).norm() / exact.norm()
+
+
+def in_bytes(weight, dtype=torch.float32):
+    return prepare(to_int8(weight, CPU, round_inputs=True), None, dtype, CPU)
+
+
+def attention(q, k, v):
+    return F.scaled_dot_product_attention(*(x.double().transpose(0, 1) for x in (q, k, v))).transpose(0, 1)
+
+
+@pytest.mark.parametrize("inputs", [40, 768, 1300])
+@pytest.mark.parametrize("form", ["plain", "fixed point", "int8"])
+def test_a_product_with_bfloat16_inputs_adds_little_to_the_error_of_rounding_its_result(form, inputs):
+    x, weight = noise(203, inputs).bfloat16(), noise(41, inputs, seed=1).bfloat16()
+    if form == "int8":
+        matrix = to_int8(weight, CPU, round_inputs=False)
+        layer, weight = prepare(matrix, None, x.dtype, CPU), matrix.dequantize()
+    else:
+        layer = kernels.pack_weight(weight, None, fixed_point=form == "fixed point").matrix
+    exact, got = x.double() @ weight.double().T, layer(x, None, None)
+    assert error(got, exact) < 1.15 * error(exact.bfloat16(), exact)
+    assert torch.cat([layer(rows, None, None) for rows in x.split([1, 2, 4, 5, 191])]).equal(got)
+
+
+@pytest.mark.parametrize("inputs", [64, 768])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bytes_cost_under_a_percent_for_the_weights_and_again_for_the_inputs(inputs, dtype):
+    x, weight = noise(203, inputs).to(dtype), noise(41, inputs, seed=1)
+    rounded, layer = to_int8(weight, CPU, round_inputs=True).dequantize(), in_bytes(weight, dtype)
+    assert error(rounded, weight) < 0.01
+    assert 0.001 < error(layer(x), x.double() @ rounded.double().T) < 0.01
+    assert torch.cat([layer(rows) for rows in x.split([1, 3, 199])]).equal(layer(x))
+
+
+def test_parallel_rows_do_not_overflow_16_bits_however_they_are_spread_after_mixing():
+    mixed = [torch.ones(1, 128), torch.eye(128), torch.eye(64).repeat_interleave(2, 1), noise(300, 128).pow(3)]
+    rows = kernels.quantized.matrix.mix(torch.cat([*mixed, noise(300, 128).sign()]))
+    rows = torch.cat([rows, -rows])
+    norms = rows.norm(dim=1)
+    assert ((in_bytes(rows)(rows) - rows @ rows.T).abs() <= 0.02 * norms.outer(norms)).all()
+
+
+@pytest.mark.parametrize("factor", [2.0**-40, 2.0**40, 0, math.inf, math.nan])
+def test_a_row_of_bytes_has_scales_of_its_own_and_leaves_the_others_alone(factor):
+    x, layer = noise(23, 192), in_bytes(noise(40, 192, seed=1) * torch.arange(40)[:, None])
+    expected = layer(x)
+    x[7] *= factor
+    expected[7] *= factor if math.isfinite(factor) else math.nan
+    torch.testing.assert_close(layer(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_mixed_matrix_whose_sums_could_overflow_is_refused():
+    with pytest.raises(ValueError, match="make it with to_int8"):
+        prepare(QuantizedMatrix.round(noise(16, 64), mixed=True), None, torch.float32, CPU)
+
+
+@pytest.mark.parametrize(("tokens", "head_dim"), [(1, 64), (65, 20), (300, 72), (130, 128)])
+def test_attention_in_16_bits_adds_little_to_the_error_of_rounding_and_in_8_costs_two_percent(tokens, head_dim):
+    qkv = noise(tokens, 3, 2, head_dim).bfloat16().unbind(1)
+    exact = attention(*qkv)
+    assert error(kernels.packed_attention(*qkv, (0, tokens)), exact) <= 1.15 * error(exact.bfloat16(), exact)
+    assert error(kernels.packed_attention(*qkv, (0, tokens), int8=True), exact) < 0.02
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_greatest_levels_everywhere_do_not_overflow_attention(head_dim, int8):
+    q = v = (
+        torch.ones(256, 1, head_dim, dtype=torch.bfloat16) * torch.tensor([1, -1]).repeat_interleave(128)[:, None, None]
+    )
+    torch.testing.assert_close(kernels.packed_attention(q, q, v, (0, 256), int8=int8), attention(q, q, v).bfloat16())
