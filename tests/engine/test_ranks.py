@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tilewise_kernels as kernels
 from tilewise import AsyncLLM, EngineDeadError, InputError, SamplingParams, StructuredOutputsParams, testing
 from tilewise.intake.images import open_image
 from tilewise.layers.decoder import Decoder
@@ -32,6 +33,17 @@ def test_every_head_and_column_is_on_exactly_one_rank_beside_its_kv_head(kv_head
     assert [head for heads, _ in shares for head in heads] == list(range(kv_heads * group))
     assert all(heads and {head // group for head in heads} == set(own) for heads, own in shares)
     assert [column for rank in ranks for column in rank.split(length)] == list(range(length))
+
+
+def test_ranks_take_the_first_ones_precision_whatever_their_own_processor_would_choose(start, monkeypatch):
+    fast = kernels.has_fast_bfloat16()
+    monkeypatch.setattr(kernels, "has_fast_bfloat16", lambda: not fast)
+    llm, job = start(dtype="auto", device="cpu", tensor_parallel_size=2), ([prompt()], greedy(1, logprobs=0))
+    try:
+        [got], [expected] = run(llm, *job), run(start(device="cpu"), *job)
+    finally:
+        llm.shutdown()
+    assert got.outputs[0].cumulative_logprob == pytest.approx(expected.outputs[0].cumulative_logprob, abs=0.1)
 
 
 def test_four_ranks_answer_as_one_through_faults_and_name_a_killed_rank(start, plain, monkeypatch):

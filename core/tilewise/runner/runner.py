@@ -17,7 +17,7 @@ from tilewise.contract.plan import ImageEmbeddings, ImagePlan
 from tilewise.contract.spec import ModelSpec, VisionModel
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
-from tilewise.runner.device import choose_device, make_current, upload
+from tilewise.runner.device import choose_device, choose_dtype, make_current, upload
 from tilewise.runner.ranks import Ranks
 from tilewise.runner.sampler import Drawn, Scored, Scores
 from tilewise.runner.shard import Batch, Shard
@@ -29,6 +29,8 @@ SCORED_AT_ONCE = 64  # prompt positions; each takes a row as long as the vocabul
 class Runner:
     def __init__(self, checkpoint: Checkpoint, spec: ModelSpec, args: EngineArgs, context: int) -> None:
         self.device, self.config = choose_device(args.device), spec.decoder
+        # On other machines, "auto" could mean another precision.
+        args = args.model_copy(update={"dtype": choose_dtype(args.dtype, self.device)})
         self._ranks = Ranks(args, context, self.device)
         try:
             self._shard = Shard(checkpoint, spec, args, context, self.device, self._ranks.group)
