@@ -9,7 +9,9 @@ import torch.nn.functional as F
 
 import tilewise_kernels as kernels
 from tilewise_kernels.llvm import compiler, dense, fixed, flash
+from tilewise_kernels.llvm.rounded_queries import FixedQueries
 from tilewise_kernels.quantized import QuantizedMatrix, prepare, to_int8
+from tilewise_kernels.quantized.rounded import WideningTile
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
 CPU = torch.device("cpu")
@@ -45,14 +47,15 @@ def attention(q, k, v):
 
 
 @pytest.mark.parametrize("inputs", [40, 768, 1300])
-@pytest.mark.parametrize("form", ["plain", "fixed point", "int8"])
-def test_a_product_with_bfloat16_inputs_adds_little_to_the_error_of_rounding_its_result(form, inputs):
+@pytest.mark.parametrize("tile", [dense.UnpackingTile, fixed.FixedTile, WideningTile])
+def test_a_product_with_bfloat16_inputs_adds_little_to_the_error_of_rounding_its_result(tile, inputs):
     x, weight = noise(203, inputs).bfloat16(), noise(41, inputs, seed=1).bfloat16()
-    if form == "int8":
+    if tile is WideningTile:
         matrix = to_int8(weight, CPU, round_inputs=False)
-        layer, weight = prepare(matrix, None, x.dtype, CPU), matrix.dequantize()
+        layer, weight = prepare(matrix, None, x.dtype, CPU)._product, matrix.dequantize()
     else:
-        layer = kernels.pack_weight(weight, None, fixed_point=form == "fixed point").matrix
+        layer = kernels.pack_weight(weight, None, fixed_point=tile is fixed.FixedTile).matrix
+    assert layer._tile is tile
     exact, got = x.double() @ weight.double().T, layer(x, None, None)
     assert error(got, exact) < 1.15 * error(exact.bfloat16(), exact)
     assert torch.cat([layer(rows, None, None) for rows in x.split([1, 2, 4, 5, 191])]).equal(got)
@@ -95,7 +98,34 @@ def test_attention_in_16_bits_adds_little_to_the_error_of_rounding_and_in_8_cost
     qkv = noise(tokens, 3, 2, head_dim).bfloat16().unbind(1)
     exact = attention(*qkv)
     assert error(kernels.packed_attention(*qkv, (0, tokens)), exact) <= 1.15 * error(exact.bfloat16(), exact)
-    assert error(kernels.packed_attention(*qkv, (0, tokens), int8=True), exact) < 0.02
+    assert (tokens > 1) * 0.005 <= error(kernels.packed_attention(*qkv, (0, tokens), int8=True), exact) < 0.02
+    assert kernels.packed._arithmetic(qkv[0], int8=False) is FixedQueries
+
+
+@pytest.mark.parametrize("outlier", ["channel of the queries", "channel of the keys", "ignored value"])
+def test_an_outlier_a_hundred_times_the_rest_costs_attention_in_16_bits_little(outlier):
+    q, k, v = noise(300, 3, 1, 64).unbind(1)
+    if outlier == "ignored value":
+        q[..., 0], k[70, :, 0] = 4, -100
+        v[70] *= 100
+    else:
+        large, small = (q, k) if outlier == "channel of the queries" else (k, q)
+        large[..., 3] *= 100
+        small[..., 3] /= 100
+    qkv = [x.bfloat16() for x in (q, k, v)]
+    exact = attention(*qkv)
+    assert error(kernels.packed_attention(*qkv, (0, 300)), exact) < 1.5 * error(exact.bfloat16(), exact)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("part", range(3), ids=["query", "key", "value"])
+def test_a_nan_reaches_its_own_segment_and_no_other(part, int8):
+    qkv = noise(200, 3, 1, 64).bfloat16().unbind(1)
+    expected = kernels.packed_attention(*qkv, (0, 70, 200), int8=int8)
+    qkv[part][15, 0, 3] = math.nan
+    got = kernels.packed_attention(*qkv, (0, 70, 200), int8=int8)
+    assert got[15, 0, 3].isnan()
+    assert got[70:].equal(expected[70:])
 
 
 @pytest.mark.parametrize("int8", [False, True])

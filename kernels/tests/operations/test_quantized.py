@@ -122,6 +122,14 @@ def test_mixing_spares_the_neighbours_of_outliers():
     assert mixed < 0.6 * unmixed
 
 
+def test_a_huge_input_that_int8_weights_ignore_does_not_drown_the_others():
+    weight, x = torch.randn(70, 1152), torch.randn(9, 1152).bfloat16()
+    weight[:, 5], x[:, 5] = 0, 10_000
+    matrix = to_int8(weight, CPU, round_inputs=False)
+    exact = x.double() @ matrix.dequantize().double().T
+    assert (prepare(matrix, None, x.dtype, CPU)(x) - exact).norm() < BOUNDS[x.dtype] * exact.norm()
+
+
 def test_a_rounded_weight_is_within_half_a_step_and_a_row_of_zeros_stays():
     weight = torch.randn(9, 50) * torch.arange(9)[:, None]
     steps = weight.abs().amax(1, keepdim=True) / 127

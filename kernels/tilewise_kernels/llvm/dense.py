@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler
-from tilewise_kernels.llvm.functions import activated, halves, multiply_units, store_sum
+from tilewise_kernels.llvm.functions import activated, as_units, halves, multiply_units, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _BLOCK = 96  # rows that a thread copies together, and then runs over one panel after another
@@ -71,7 +71,7 @@ class Tile:
     def copy(self, row: Pointer, target: Pointer) -> None:
         """To its place in a bunch."""
         for line in self.code.range(self.lines):
-            (target + line * (self.height * LINE)).store((row.view(torch.float32) + line * LINE).load(LINE))
+            (target + line * (self.height * LINE)).store((as_units(row) + line * LINE).load(LINE))
 
     def multiply(self, bunch: Pointer, panel: Pointer, rows: Value, ahead: Pointer, bunches: Value) -> None:
         """Meanwhile it fetches, from `ahead` on, its share of a panel that this many bunches fetch between them."""
@@ -137,14 +137,7 @@ class UnpackingTile(Tile):
     @classmethod
     def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
         pairs = weight.unflatten(0, (-1, 2, compiler.target().lanes)).permute(0, 3, 2, 1).contiguous()
-        return pairs.view(len(pairs), -1, 4 * pairs.shape[2]).view(torch.int32)
-
-    def copy(self, row: Pointer, target: Pointer) -> None:
-        for line in self.code.range(self.lines):
-            (target + line * (self.height * LINE)).store((row + line * LINE).load(LINE))
-
-    def _add_product(self, total: Value, weights: Value, unit: Value) -> Value:
-        return total + weights * unit
+        return pairs.view(len(pairs), pairs.shape[1] // 2, 4 * pairs.shape[2]).view(torch.int32)
 
     def _weights(self, line: Value, step: Value, later: int = 0) -> list[Value]:
         return halves((self._panel + ((line + later) * LINE + step) * self.lanes).load(self.lanes))

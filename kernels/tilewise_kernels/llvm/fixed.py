@@ -1,6 +1,7 @@
-"""The product of bfloat16 matrices in 16-bit fixed point, with a third fewer multiplications.
+"""The product of bfloat16 matrices in 16-bit fixed point.
 
-Zen multiplies in two of its four vector units. Winograd's identity gives the other two a share of the work:
+AVX2 multiplies those faster than floats. Zen 4 and 5 do not, but there integers allow a third fewer multiplications.
+They multiply in two of their four vector units. Winograd's identity gives the other two a share of the work:
 
     x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
 
@@ -40,7 +41,7 @@ def suits(weight: Tensor) -> bool:
 
 
 class FixedTile(IntegerTile):
-    """Of every three lines, two go by the identity, which keeps all four units busy."""
+    """Where it takes the identity, two of every three lines go by that, which keeps all four units busy."""
 
     span = 36  # 1,152 values
 

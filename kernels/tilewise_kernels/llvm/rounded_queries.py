@@ -19,10 +19,10 @@ from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.llvm.queries import CHUNK, HEAVIEST, ROWS, Queries, RowAt
 
 
-class _Greatest(NamedTuple):
-    """Levels."""
+class _Levels(NamedTuple):
+    """The greatest integer that each operand is rounded to."""
 
-    stored: int  # of a key or a value
+    stored: int  # a key or a value
     query: int
     weight: int
     zero: int  # that is added to a query
@@ -33,7 +33,7 @@ class RoundedQueries(Queries):
 
     def __init__(self, code: Code, dtype: torch.dtype, head_dim: int) -> None:
         super().__init__(code, dtype, head_dim)
-        self.greatest, self.bits = self._greatest(), 32 // self.per_unit
+        self.most, self.bits = self._levels(), 32 // self.per_unit
         self.scores, self.value_scales = code.buffer(CHUNK * self.width), code.buffer(head_dim)
         self.query_scales, self.best, self.worth = (code.buffer(self.width) for _ in range(3))
 
@@ -42,7 +42,7 @@ class RoundedQueries(Queries):
 
     def pack(self, key_at: RowAt, value_at: RowAt, context: Value, memory: Pointer) -> None:
         """A key is followed by its scale, and by the sum that undoes the queries' zero."""
-        code, head_dim, most = self.code, self.head_dim, self.greatest.stored
+        code, head_dim, most = self.code, self.head_dim, self.most.stored
         self.keys, self.values = memory, memory + self.room(context)
         total, greatest = (Variable(code.constant(least, lanes=head_dim)) for least in (0, 1e-30))
         for key in code.range(context):
@@ -52,15 +52,16 @@ class RoundedQueries(Queries):
             greater = magnitudes(greatest.get()).at_least(magnitudes(value_at(key).load(head_dim)))
             greatest.set(greater.cast("bitcast", "float"))
         mean = total.get() / context.cast("sitofp", "float")  # it adds the same to all scores of a query
-        inverse = code.constant(most) / greatest.get()
-        self.value_scales.store(greatest.get() * (1 / most))
+        reach = self._reach_of_values(greatest.get(), value_at, context)
+        inverse = code.constant(most) / reach
+        self.value_scales.store(reach * (1 / most))
 
         for first in code.range((context + CHUNK - 1) // CHUNK * CHUNK, self.per_unit):
             for key in (first + offset for offset in code.range(self.per_unit)):
-                (rounded, scale), place = _rounded(key_at(key).load(head_dim) - mean, most), self._key(key)
+                (rounded, scale), place = self._rounded(key_at(key).load(head_dim) - mean, most), self._key(key)
                 place.store(rounded.cast("trunc", f"i{self.bits}"))
                 (place + self.units).store(scale)
-                (place + self.units + 1).store(rounded.sum() * -self.greatest.zero)
+                (place + self.units + 1).store(rounded.sum() * -self.most.zero)
             rows = (value_at(first + offset).load(head_dim) for offset in range(self.per_unit))
             unit = self._joined([levels(row * inverse) & 2**self.bits - 1 for row in rows])
             (self.values + first // self.per_unit * head_dim).store(unit)
@@ -71,13 +72,26 @@ class RoundedQueries(Queries):
     def _values_in_unit(self) -> int:
         return 4
 
-    def _greatest(self) -> _Greatest:
-        return _Greatest(127, 127, 255, 128) if has_vnni() else _Greatest(127, 63, 127, 64)
+    def _levels(self) -> _Levels:
+        return _Levels(127, 127, 255, 128) if has_vnni() else _Levels(127, 63, 127, 64)
+
+    def _rounded(self, row: Value, most: int) -> tuple[Value, Value]:
+        """Its levels, and the scale."""
+        reach = self._reach(row)
+        return levels(row * (self.code.constant(most) / reach)), reach * (1 / most)
+
+    def _reach(self, row: Value) -> Value:
+        """What the greatest level stands for in a query or a key."""
+        return magnitudes(row).max().cast("bitcast", "float").at_least(1e-15)
+
+    def _reach_of_values(self, greatest: Value, value_at: RowAt, context: Value) -> Value:
+        """The same for each column of values, given their greatest magnitudes."""
+        return greatest
 
     def _query(self, query: Pointer, lane: Value) -> Value:
-        rounded, scale = _rounded(query.load(self.head_dim), self.greatest.query)
+        rounded, scale = self._rounded(query.load(self.head_dim), self.most.query)
         (self.query_scales + lane).store(scale * self.scale)
-        return (rounded + self.greatest.zero).cast("trunc", f"i{self.bits}")
+        return (rounded + self.most.zero).cast("trunc", f"i{self.bits}")
 
     def _add_chunks(self, keys: Value) -> None:
         code, width = self.code, self.width
@@ -108,7 +122,7 @@ class RoundedQueries(Queries):
                     (self.scores + ((key + row) * self.width + column)).store(score)
 
     def _soften(self, first: Value) -> None:
-        code, top = self.code, math.log2(self.greatest.weight)
+        code, top = self.code, math.log2(self.most.weight)
         rows, ones = range(self.per_unit), sum(1 << place for place in range(0, 32, self.bits))
         for column in code.range(self.width, self.lanes):
             best, scale = ((each + column).load(self.lanes) for each in (self.best, self.query_scales))
@@ -145,20 +159,28 @@ class RoundedQueries(Queries):
 
 
 class FixedQueries(RoundedQueries):
-    """In 16 bits, which AVX2 multiplies faster than floats. That is finer than the rounding of bfloat16."""
+    """In 16 bits, which AVX2 multiplies faster than floats.
+
+    An outlier gets all of them. Norms and sums, and not the greatest levels, keep a result within 32 bits.
+    """
 
     def _values_in_unit(self) -> int:
         return 2
 
-    def _greatest(self) -> _Greatest:
-        most = math.isqrt(2**31 // max(self.head_dim, CHUNK)) - 8  # so that a sum fits, also if `exp2` overshoots
-        return _Greatest(most, most, most, 0)
+    def _levels(self) -> _Levels:
+        return _Levels(32_700, 32_700, 32_700, 0)  # with room for rounding, and for `exp2` to overshoot
+
+    def _reach(self, row: Value) -> Value:
+        return super()._reach(row).at_least(((row * row).sum() * 0.5).apply("sqrt"))
+
+    def _reach_of_values(self, greatest: Value, value_at: RowAt, context: Value) -> Value:
+        code, reach = self.code, Variable(greatest)
+        for first in code.range(context, CHUNK):
+            total = Variable(code.constant(0, lanes=self.head_dim))
+            for key in code.range((context - first).at_most(CHUNK)):
+                total.set(total.get() + value_at(first + key).load(self.head_dim).apply("fabs"))
+            reach.set(reach.get().at_least(total.get() * 0.5))
+        return reach.get()
 
     def _add_product(self, total: Value, vector: Value, unit: Value) -> Value:
         return add_pairs(total, vector, unit)
-
-
-def _rounded(values: Value, most: int) -> tuple[Value, Value]:
-    """Their levels, and the scale."""
-    peak = magnitudes(values).max().cast("bitcast", "float").at_least(1e-15)
-    return levels(values * (values.code.constant(most) / peak)), peak * (1 / most)

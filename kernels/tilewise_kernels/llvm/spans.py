@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from tilewise_kernels.llvm.compiler import has_vnni
 from tilewise_kernels.llvm.dense import LINE, Sums, Tile
 from tilewise_kernels.llvm.language import Pointer, Value
 
@@ -43,8 +44,8 @@ class IntegerTile(Tile, ABC):
             self._add_line(sums, first + line)
 
     def _add_line(self, sums: Sums, line: Value) -> None:
-        """AVX2 takes two instructions for each product, which leaves a whole bunch no time to fetch at every step."""
-        if self.lanes != 8 or len(sums) < self.height:
+        """Without VNNI a product takes two instructions, which leaves a whole bunch no time to fetch at every step."""
+        if has_vnni() or len(sums) < self.height:
             super()._add_line(sums, line)
             return
         self._prefetch_line(line)

@@ -39,13 +39,15 @@ class CpuProduct:
 
 def _tile_for(matrix: QuantizedMatrix, dtype: torch.dtype) -> type[dense.Tile] | None:
     by_row = matrix.coding == INT8 and matrix.scales.shape[1] == 1 and matrix.symmetric
-    if matrix.mixed and not has_vnni():
-        if by_row:
-            raise ValueError("without VNNI, a mixed matrix needs a scale for each group; make it with to_int8")
-        return shorts.ShortTile
+    if matrix.mixed:
+        if by_row != has_vnni():
+            raise ValueError("this mixed matrix was rounded for another processor; make it with to_int8")
+        return rounded.MixingTile if by_row else shorts.ShortTile
     if by_row and matrix.round_inputs and has_vnni():
-        return rounded.MixingTile if matrix.mixed else rounded.RoundedTile
-    return rounded.WideningTile if by_row and fixed.pays(dtype) else None
+        return rounded.RoundedTile
+    if by_row and fixed.pays(dtype) and fixed.suits((matrix.codes ^ 128).view(torch.int8).to(dtype)):
+        return rounded.WideningTile
+    return None
 
 
 class _Decoding:

@@ -80,7 +80,7 @@ class WideningTile(fixed.FixedTile):
         assert scales is not None
         signed, notes = (weight ^ 128).view(torch.int8), []
         for span in signed.unflatten(1, (-1, 2 * LINE)).split(cls.span, dim=1):
-            threes = span[:, : span.shape[1] // 3 * 3 * fixed.takes_identity()]
+            threes = span[:, : span.shape[1] // 3 * 3 if fixed.takes_identity() else 0]
             correction = (threes[:, ::3].short() * threes[:, 1::3]).sum((1, 2), dtype=torch.int32)
             notes += [scales.view(torch.int32), -correction[:, None]]
         pairs = by_panel(signed.view(torch.int16))
