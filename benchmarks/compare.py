@@ -28,6 +28,11 @@ def parse():
     parser.add_argument("--engines", nargs="+", help="only these beside Tilewise, by their column names")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--options", type=json.loads, default={}, help="JSON: more options for each engine by name")
+    parser.add_argument(
+        "--float32",
+        action="store_true",
+        help="for processors without bfloat16: the peers run float32, and so does one more Tilewise",
+    )
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patience", type=float, default=60, help="seconds after which an engine sits out a row")
@@ -51,12 +56,18 @@ def engines(arguments):
     if arguments.llama_cpp:
         files = dict(zip(("server", "model", "mmproj"), arguments.llama_cpp, strict=True))
         found["llama.cpp"] = (sys.executable, "llama.cpp", files, {})
+    if arguments.float32:
+        found[f"{report.OURS} float32"] = (sys.executable, "tilewise", {"dtype": "float32"}, {})
+        for name, (_, _, options, _) in found.items():
+            if not name.startswith(report.OURS):
+                options["dtype"] = "float32"
+        found = dict(sorted(found.items(), key=lambda item: not item[0].startswith(report.OURS)))
     return {name: engine for name, engine in found.items() if name in (report.OURS, *(arguments.engines or found))}
 
 
 def start(name, engine, arguments, stack):
     python, kind, options, environment = engine
-    options = options | {"dtype": arguments.dtype} | arguments.options.get(name, {})
+    options = {"dtype": arguments.dtype} | options | arguments.options.get(name, {})
     environment = environment | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
     log = stack.enter_context((arguments.output / f"{name}.log").open("w"))
     return stack.enter_context(Session(python, kind, options, environment, log))

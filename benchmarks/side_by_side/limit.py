@@ -11,11 +11,11 @@ LAYER_WEIGHTS, OUTPUT_WEIGHTS = 106.2e6, 28.4e6
 
 
 def measure_rates(dtype):
-    """FLOP/s of a large product, and weights/s when one row meets more weights than any cache holds."""
+    """FLOP/s of a tower's product, and weights/s when one row meets more weights than any cache holds."""
 
     def seconds(rows, count):
-        weights = [kernels.pack_weight(torch.ones(3072, 3072, dtype=dtype), None) for _ in range(count)]
-        x = torch.ones(rows, 3072, dtype=dtype)
+        x, weight = (torch.ones(height, 3072, dtype=dtype) for height in (rows, 3072))
+        weights = [kernels.pack_weight(weight.clone(), None, fixed_point=rows > 1) for _ in range(count)]
         return min(timeit.repeat(lambda: [kernels.linear(x, weight) for weight in weights], number=1, repeat=20))
 
     return 2 * 1024 * 3072**2 / seconds(1024, 1), 16 * 3072**2 / seconds(1, 16)
