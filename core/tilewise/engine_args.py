@@ -54,7 +54,7 @@ class EngineArgs(BaseModel):
     load_format: Literal["auto", "safetensors", "mistral", "bitsandbytes", "dummy"] = "auto"
     """dummy gives random weights. The others mean auto: the format is found from the files."""
     dtype: Any = "auto"
-    """auto, bfloat16, float16 or float32. auto is bfloat16 where the device has it natively."""
+    """auto, bfloat16, float16 or float32. auto is bfloat16 where the device is faster in it."""
     quantization: str | None = None
     """int8 quantizes the weights as they load. A quantized checkpoint is detected and needs no option."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
