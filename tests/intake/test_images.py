@@ -57,8 +57,8 @@ def chunk(kind, body):
     return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
-def png(width, height, depth=8, colour=0, row=b"", before=b""):
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0))
+def png(width, height, depth=8, colour=0, row=b"", before=b"", interlaced=False):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, interlaced))
     return b"\x89PNG\r\n\x1a\n" + header + before + chunk(b"IDAT", zlib.compress(b"\0" + row)) + chunk(b"IEND", b"")
 
 
@@ -246,6 +246,13 @@ class TestColour:
     def test_a_pngs_transparent_colour_is_white_at_every_depth(self, depth, colour, row, key, expected):
         transparent = chunk(b"tRNS", struct.pack(f">{len(key)}H", *key))
         assert greys(png(2, 1, depth, colour, bytes(row), transparent)) == expected
+
+    @pytest.mark.parametrize("interlaced", [False, True])
+    def test_every_level_of_a_png_can_be_the_transparent_one(self, interlaced):
+        levels = [(depth, 0, [key << 8 - depth], [key]) for depth in (2, 4) for key in range(2**depth)]
+        for depth, colour, row, key in [*levels, (16, 2, [7, 8] * 3, [0x0708] * 3)]:
+            transparent = chunk(b"tRNS", struct.pack(f">{len(key)}H", *key))
+            assert greys(png(1, 1, depth, colour, bytes(row), transparent, interlaced)) == [255]
 
     @pytest.mark.parametrize(
         ("values", "dtype"),
@@ -501,7 +508,7 @@ class TestBadInput:
         with warnings.catch_warnings(action="error"):
             assert open_image(png(*size)).size == size
 
-    @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+    @pytest.mark.parametrize("format", FORMATS)
     @pytest.mark.parametrize("limit", [None, 10])
     def test_the_hosts_pixel_limit_is_neither_obeyed_nor_changed(self, format, limit, monkeypatch):
         data = saved(picture(), format)
@@ -510,6 +517,9 @@ class TestBadInput:
         with pytest.raises(InputError, match="limit"):
             open_image(png(20_000, 20_000))
         assert limit == Image.MAX_IMAGE_PIXELS
+        if limit:
+            with pytest.raises(Image.DecompressionBombError):
+                Image.open(io.BytesIO(saved(picture(), "PNG")))
 
     @pytest.mark.filterwarnings("ignore")
     @pytest.mark.parametrize("format", FORMATS)

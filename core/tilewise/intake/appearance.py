@@ -52,7 +52,7 @@ def turned(size: Size, orientation: int) -> Size:
 
 
 def as_shown(image: Image.Image, orientation: int) -> Image.Image:
-    """Upright, opaque, 8-bit sRGB with no metadata. Takes `image` over, and returns it if it is all that already."""
+    """Upright, opaque, 8-bit sRGB with no metadata. Takes `image` over, and keeps its pixels if they are all that."""
     profile = image.info.get("icc_profile")
     image, alpha = _split_alpha(image)
     image = _to_srgb(image, profile)
@@ -62,8 +62,9 @@ def as_shown(image: Image.Image, orientation: int) -> Image.Image:
         image = paper
     if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
-    image.info = {}
-    return image
+    plain = image._new(image.im)  # a file's reader would miss its `info`
+    plain.info = {}
+    return plain
 
 
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:

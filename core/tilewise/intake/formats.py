@@ -1,13 +1,14 @@
 """Image files: which formats are read, within which limits, and what their headers say.
 
-`Image.open` is avoided because it obeys the host program: its pixel limit, and any parser that it has registered.
+`Image.open` is avoided because it would try any parser that the host program has registered.
 """
 
 import io
 import re
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import IO
 
 from PIL import ExifTags, Image, ImageFile
@@ -33,6 +34,10 @@ _Reader = Callable[[IO[bytes]], ImageFile.ImageFile]
 def check_size(size: Size) -> None:
     if min(size) < 1:
         raise InputError(f"the image is {size.width}x{size.height}; it needs at least one pixel")
+    _check_limit(size)
+
+
+def _check_limit(size: Size) -> None:
     if size.area > MAX_PIXELS or max(size) > MAX_SIDE:
         raise InputError(
             f"the image is {size.width}x{size.height}, but the limit is {MAX_PIXELS:,} pixels "
@@ -45,6 +50,28 @@ def check_length(length: int) -> None:
         raise InputError(f"the image file has {length:,} bytes, but the limit is {MAX_FILE_BYTES:,}; scale it down")
 
 
+def _check_for_pillow(size: tuple[int, int], **options: bool) -> None:
+    if _reading.get():
+        _check_limit(Size(*size))
+    else:
+        _pillows_check(size, **options)
+
+
+# Pillow's readers apply the host program's pixel limit. To change that variable would change it for all threads.
+_reading = ContextVar("reading", default=False)
+_pillows_check, Image._decompression_bomb_check = Image._decompression_bomb_check, _check_for_pillow
+
+
+@contextmanager
+def _own_limit() -> Iterator[None]:
+    token = _reading.set(True)
+    try:
+        yield
+    finally:
+        _reading.reset(token)
+
+
+@_own_limit()
 def measure(data: bytes) -> Size:
     """The upright size of the first frame. No pixel is decoded."""
     image, orientation = _open(_File(data))
@@ -53,13 +80,11 @@ def measure(data: bytes) -> Size:
     return appearance.turned(Size(*image.size), orientation)
 
 
+@_own_limit()
 def decode(data: bytes) -> Image.Image:
     """The first frame as a viewer shows it."""
     file = _File(data)
     image, orientation = _open(file)
-    if isinstance(image, TiffImageFile):
-        # Left to allocate for itself, this reader alone applies the host's pixel limit.
-        image.im = Image.new(image.mode, _stored_size(image), None).im
     if isinstance(image, PngImageFile):
         _rescale_colour_key(image)
     if image.format == "HEIF" and ImageFile.LOAD_TRUNCATED_IMAGES:
@@ -72,6 +97,7 @@ def decode(data: bytes) -> Image.Image:
     return appearance.as_shown(image, orientation)
 
 
+@_own_limit()
 def opens_as(data: bytes, image: Image.Image) -> bool:
     """Whether reading `data` afresh gives `image`, which a seek, a draft or an edit of its `info` would rule out."""
     reader = _reader(data)
@@ -90,7 +116,7 @@ class _File(io.BytesIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        if self.must_not_end and size and not data:
+        if self.must_not_end and not data and self.tell() >= len(self.getvalue()):
             raise OSError("image file is truncated")
         return data
 
@@ -161,13 +187,14 @@ def _read_late_metadata(image: PngImageFile, file: IO[bytes]) -> None:
 
 
 def _rescale_colour_key(image: PngImageFile) -> None:
-    """Pillow brings pixels to 8 bits but leaves the transparent colour at the file's depth."""
+    """Pillow brings pixels to 8 bits, but not the transparent colour, except a grey one from 13.1 on."""
+    assert image.png is not None
     if (key := image.info.get("transparency")) is None:
         return
-    match image.tile[0].args:
-        case "L;2":
+    match image.png.im_rawmode:
+        case "L;2" if key < 4:
             image.info["transparency"] = key * 85
-        case "L;4":
+        case "L;4" if key < 16:
             image.info["transparency"] = key * 17
         case "RGB;16B":
             image.info["transparency"] = tuple(value >> 8 for value in key)
