@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import IO
 
 from PIL import ExifTags, Image, ImageFile
@@ -121,6 +122,14 @@ class _File(io.BytesIO):
         return data
 
 
+def _open_avif(file: IO[bytes]) -> ImageFile.ImageFile:
+    """From 13.1, Pillow hands its codec a limit of half the host's, which by default refuses 48 megapixels."""
+    image = AvifImageFile(file)
+    get_frame = image._decoder.get_frame
+    image._decoder = SimpleNamespace(get_frame=lambda frame, *limit: get_frame(frame, *(MAX_PIXELS for _ in limit)))
+    return image
+
+
 def _open_heif(file: IO[bytes]) -> ImageFile.ImageFile:
     try:
         from pillow_heif import HeifImageFile
@@ -139,7 +148,7 @@ _READERS: dict[bytes, _Reader] = {
     rb"GIF8[79]a": GifImageFile,
     rb"II[*+]\0|MM\0[*+]": TiffImageFile,
     rb"BM.{13}\0\0\0": BmpImageFile,
-    rb"....ftyp(....){0,8}avi[fs]": AvifImageFile,
+    rb"....ftyp(....){0,8}avi[fs]": _open_avif,
     rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)": _open_heif,
 }
 
