@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from tilewise_kernels.llvm.compiler import has_avx2_registers
 from tilewise_kernels.llvm.functions import multiply_pairs
 from tilewise_kernels.llvm.language import Pointer, Value
 from tilewise_kernels.quantized.matrix import Coding
@@ -68,6 +69,11 @@ def _look_up(table: tuple[float, ...], codes: Value) -> Value:
     entries = code.vector(table)
     if codes.lanes == 16:
         return code.call(entries, "llvm.x86.avx512.permvar.sf.512", entries, codes)
+    if codes.lanes == 8 and has_avx2_registers():
+        low, high = (
+            code.call(half, "llvm.x86.avx2.permps", half, codes) for half in map(code.vector, (table[:8], table[8:]))
+        )
+        return high.where(codes > 7, low)
     found = Value(code, "float", codes.lanes, "poison")
     for lane in range(codes.lanes):
         index = code.emit("i32", 0, f"extractelement {codes}, i32 {lane}")

@@ -82,12 +82,21 @@ class _Span:
             for row in rows:
                 for at in range(0, SPAN, 64 // row.dtype.itemsize):
                     (row + stride * len(rows) + at).prefetch()
+        if self.arithmetic.inputs == 1 and rows[0].dtype != torch.float32:
+            rows = [self._widened(row) for row in rows]
         sums = [[Variable(self.code.constant(0, lanes=self.lanes)) for _ in self.registers] for _ in rows]
         for column, vectors in self._weights():
             for row, totals in zip(rows, sums, strict=True):
                 for total, vector in zip(totals, vectors, strict=True):
                     total.set(self.arithmetic.multiply(total.get(), vector, row + column))
         return [[total.get() for total in totals] for totals in sums]
+
+    def _widened(self, row: Pointer) -> Pointer:
+        """One at a time, widening would take as long as multiplying."""
+        floats = self.code.buffer(SPAN)
+        for at in self.code.range(self.length * self.per_word, self.per_word):
+            (floats + at).store((row + at).load(self.per_word))
+        return floats
 
     def _weights(self) -> Iterator[tuple[Value, Sequence[Value]]]:
         """A loop over the steps: each one's first input, and its registers."""
