@@ -15,7 +15,7 @@ from tilewise_kernels.llvm.compiler import DTYPES, Kernel, has_vnni, target, thr
 from tilewise_kernels.llvm.functions import FUSED
 from tilewise_kernels.quantized import rounded, shorts, tiled
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs
-from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish
+from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish, signed_levels
 
 
 class CpuProduct:
@@ -45,7 +45,7 @@ def _tile_for(matrix: QuantizedMatrix, dtype: torch.dtype) -> type[dense.Tile] |
         return rounded.MixingTile if by_row else shorts.ShortTile
     if by_row and matrix.round_inputs and has_vnni():
         return rounded.RoundedTile
-    if by_row and fixed.pays(dtype) and fixed.suits((matrix.codes ^ 128).view(torch.int8).to(dtype)):
+    if by_row and fixed.pays(dtype) and fixed.suits(signed_levels(matrix.codes).to(dtype)):
         return rounded.WideningTile
     return None
 

@@ -107,6 +107,11 @@ class QuantizedMatrix:
         return values if values.shape[1] == 1 else values[:, self.groups]
 
 
+def signed_levels(codes: Tensor) -> Tensor:  # int8
+    """Of symmetric 8-bit codes."""
+    return (codes ^ 128).view(torch.int8)
+
+
 def mix(rows: Tensor) -> Tensor:
     """Hadamard's transform of every `MIXED` values, which spreads an outlier among them.
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewise_kernels.dispatch import kernel, takes_triton
-from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, Coding, QuantizedMatrix, finish
+from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, Coding, QuantizedMatrix, finish, signed_levels
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class Int4(TorchProduct):
 
 class Int8(TorchProduct):
     def _prepare(self, matrix: QuantizedMatrix) -> None:
-        self._codes = self._keep((matrix.codes ^ 128).view(torch.int8))
+        self._codes = self._keep(signed_levels(matrix.codes))
         self._scales = self._keep(matrix.scales.float().T)
 
     def _multiply(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from tilewise_kernels.llvm.dense import LINE, by_panel
 from tilewise_kernels.llvm.functions import add_quads, levels, magnitudes
 from tilewise_kernels.llvm.language import Pointer, Value, Variable
 from tilewise_kernels.llvm.spans import IntegerTile
-from tilewise_kernels.quantized.matrix import MIXED
+from tilewise_kernels.quantized.matrix import MIXED, signed_levels
 
 _PER_LINE = 4 * LINE
 
@@ -78,7 +78,7 @@ class WideningTile(fixed.FixedTile):
     @classmethod
     def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
         assert scales is not None
-        signed, notes = (weight ^ 128).view(torch.int8), []
+        signed, notes = signed_levels(weight), []
         for span in signed.unflatten(1, (-1, 2 * LINE)).split(cls.span, dim=1):
             threes = span[:, : span.shape[1] // 3 * 3 if fixed.takes_identity() else 0]
             correction = (threes[:, ::3].short() * threes[:, 1::3]).sum((1, 2), dtype=torch.int32)

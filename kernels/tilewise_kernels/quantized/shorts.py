@@ -14,7 +14,7 @@ from torch import Tensor
 from tilewise_kernels.llvm.dense import LINE, Sums, by_panel
 from tilewise_kernels.llvm.functions import add_pairs, levels, magnitudes, multiply_bytes
 from tilewise_kernels.llvm.language import Pointer, Value, Variable
-from tilewise_kernels.quantized.matrix import INT8, MIXED, QuantizedMatrix, mix
+from tilewise_kernels.quantized.matrix import INT8, MIXED, QuantizedMatrix, mix, signed_levels
 from tilewise_kernels.quantized.rounded import MixingTile
 
 _STEPS = 8  # that sum one group
@@ -45,7 +45,7 @@ class ShortTile(MixingTile):
     @classmethod
     def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
         assert scales is not None
-        signed, least = (weight ^ 128).view(torch.int8), scales.amax(1, keepdim=True).clamp(min=1e-18) / _MULTIPLE
+        signed, least = signed_levels(weight), scales.amax(1, keepdim=True).clamp(min=1e-18) / _MULTIPLE
         starts = _grouped(signed).sum((2, 4), dtype=torch.int16) * -128
         notes = torch.stack([starts, (scales / least).round().short().view_as(starts)], dim=2).flatten(1)
         return by_panel(torch.cat([part.view(torch.int32) for part in (signed, least, notes)], dim=1))
