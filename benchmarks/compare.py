@@ -46,22 +46,19 @@ def engines(arguments):
     found = {
         report.OURS: (sys.executable, "tilewise", {}, {}),
         f"{report.OURS} int8": (sys.executable, "tilewise", {"quantization": "int8"}, {}),
-        "transformers": (sys.executable, "transformers", {}, {}),
     }
+    precision = {"dtype": "float32"} if arguments.float32 else {}
+    if precision:
+        found[f"{report.OURS} float32"] = (sys.executable, "tilewise", precision, {})
+    found["transformers"] = (sys.executable, "transformers", precision, {})
     if arguments.vllm:  # as its CPU guide advises, but with no core held back for a server that is not running
         openmp = arguments.vllm.parents[1] / "lib/libiomp5.so"
         tuning = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
         preloaded = filter(None, [find_library("tcmalloc_minimal"), openmp.exists() and str(openmp)])
-        found["vLLM"] = (arguments.vllm, "vllm", {}, tuning | {"LD_PRELOAD": ":".join(preloaded)})
+        found["vLLM"] = (arguments.vllm, "vllm", precision, tuning | {"LD_PRELOAD": ":".join(preloaded)})
     if arguments.llama_cpp:
         files = dict(zip(("server", "model", "mmproj"), arguments.llama_cpp, strict=True))
-        found["llama.cpp"] = (sys.executable, "llama.cpp", files, {})
-    if arguments.float32:
-        found[f"{report.OURS} float32"] = (sys.executable, "tilewise", {"dtype": "float32"}, {})
-        for name, (_, _, options, _) in found.items():
-            if not name.startswith(report.OURS):
-                options["dtype"] = "float32"
-        found = dict(sorted(found.items(), key=lambda item: not item[0].startswith(report.OURS)))
+        found["llama.cpp"] = (sys.executable, "llama.cpp", files | precision, {})
     return {name: engine for name, engine in found.items() if name in (report.OURS, *(arguments.engines or found))}
 
 
