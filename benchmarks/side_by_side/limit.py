@@ -15,7 +15,7 @@ def measure_rates(dtype):
 
     def seconds(rows, count):
         x, weight = (torch.ones(height, 3072, dtype=dtype) for height in (rows, 3072))
-        weights = [kernels.pack_weight(weight.clone(), None, fixed_point=rows > 1) for _ in range(count)]
+        weights = [kernels.pack_weight(weight.clone(), None, many_rows=rows > 1) for _ in range(count)]
         return min(timeit.repeat(lambda: [kernels.linear(x, weight) for weight in weights], number=1, repeat=20))
 
     return 2 * 1024 * 3072**2 / seconds(1024, 1), 16 * 3072**2 / seconds(1, 16)

@@ -9,6 +9,7 @@ from tilewise_kernels import onednn
 from tilewise_kernels.activations import activate
 from tilewise_kernels.llvm import dense, fixed
 from tilewise_kernels.llvm.functions import FUSED
+from tilewise_kernels.llvm.strassen import StrassenTile
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,15 +20,15 @@ class PackedWeight:
     bias: Tensor | None  # [out]
 
 
-def pack_weight(weight: Tensor, bias: Tensor | None, *, fixed_point: bool = False) -> PackedWeight:
+def pack_weight(weight: Tensor, bias: Tensor | None, *, many_rows: bool = False) -> PackedWeight:
     """Prepare `weight`, [out, in], for `linear`. The result stands in for it: drop `weight` to hold one copy.
 
-    `fixed_point` allows 16-bit integers in place of bfloat16, for a layer that meets many rows at once.
+    16-bit integers stand in for bfloat16 where they are faster, which may depend on meeting `many_rows` at once.
     """
     matrix = weight.detach()
     if dense.pays(matrix):
-        if fixed_point and fixed.pays(matrix.dtype) and fixed.suits(matrix):
-            return PackedWeight(dense.Product(matrix, bias, fixed.FixedTile), None)
+        if fixed.pays(matrix.dtype, many_rows=many_rows) and fixed.suits(matrix):
+            return PackedWeight(dense.Product(matrix, bias, StrassenTile), None)
         stored = _narrowest(matrix)
         return PackedWeight(dense.Product(stored, bias, dense.tile_for(stored.dtype, matrix.dtype), matrix.dtype), None)
     if onednn.supports(weight.device, weight.dtype):

@@ -15,7 +15,7 @@ class Linear(nn.Module):
 
     packed: kernels.PackedWeight
     share: Share | None = None  # all of it, unless the decoder says otherwise
-    fixed_point = False  # whether the kernels may hold it so
+    many_rows = False  # whether it always meets them, as the kernels may want to know
 
     def __init__(self, inputs: int | tuple[int, ...], outputs: int, *, bias: bool = True) -> None:
         """A tuple for `inputs` takes a convolution's weight, to apply to flattened patches."""
@@ -24,7 +24,7 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
     def pack(self) -> None:
-        self.packed = kernels.pack_weight(self.weight.flatten(1), self.bias, fixed_point=self.fixed_point)
+        self.packed = kernels.pack_weight(self.weight.flatten(1), self.bias, many_rows=self.many_rows)
         del self.weight, self.bias
 
     def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:

@@ -84,7 +84,7 @@ class ViT(nn.Module):
         self.post_layernorm = config.make_norm() if config.post_norm else nn.Identity()
         for module in self.layers.modules():
             if isinstance(module, Linear):
-                module.fixed_point = True
+                module.many_rows = True
 
     def forward(
         self,

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import tilewise_kernels as kernels
 from tilewise_kernels.llvm import compiler, dense, fixed, flash
 from tilewise_kernels.llvm.rounded_queries import FixedQueries
+from tilewise_kernels.llvm.strassen import StrassenTile
 from tilewise_kernels.quantized import QuantizedMatrix, prepare, to_int8
-from tilewise_kernels.quantized.rounded import WideningTile
+from tilewise_kernels.quantized.rounded import WideningStrassenTile
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
 CPU = torch.device("cpu")
@@ -47,18 +48,35 @@ def attention(q, k, v):
 
 
 @pytest.mark.parametrize("inputs", [40, 768, 1300])
-@pytest.mark.parametrize("tile", [dense.UnpackingTile, fixed.FixedTile, WideningTile])
+@pytest.mark.parametrize("tile", [dense.UnpackingTile, StrassenTile, WideningStrassenTile])
 def test_a_product_with_bfloat16_inputs_adds_little_to_the_error_of_rounding_its_result(tile, inputs):
     x, weight = noise(203, inputs).bfloat16(), noise(41, inputs, seed=1).bfloat16()
-    if tile is WideningTile:
+    if tile is WideningStrassenTile:
         matrix = to_int8(weight, CPU, round_inputs=False)
         layer, weight = prepare(matrix, None, x.dtype, CPU)._product, matrix.dequantize()
     else:
-        layer = kernels.pack_weight(weight, None, fixed_point=tile is fixed.FixedTile).matrix
+        weight[:, 0] *= tile is StrassenTile  # fixed point does not suit a layer that ignores an input
+        layer = kernels.pack_weight(weight, None).matrix
     assert layer._tile is tile
     exact, got = x.double() @ weight.double().T, layer(x, None, None)
     assert error(got, exact) < 1.15 * error(exact.bfloat16(), exact)
     assert torch.cat([layer(rows, None, None) for rows in x.split([1, 2, 4, 5, 191])]).equal(got)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(60, 1, 1), (61, 2400, 48), (203, 1152, 70), (700, 96, 33)])
+@pytest.mark.parametrize("extreme", [False, True], ids=["noise", "sums that wrap"])
+def test_strassens_product_has_the_bits_of_the_plain_one(rows, inputs, outputs, extreme):
+    x, weight = noise(rows, inputs) * noise(rows, 1, seed=2).mul(5).exp(), noise(outputs, inputs, seed=1)
+    if extreme:  # the greatest levels in both halves of a line, or the greatest norms
+        x, weight = (
+            each.sign() * (torch.arange(inputs) % 16 == 0) * (torch.arange(inputs) < 128) for each in (x, weight)
+        )
+        x[::5], weight[::3] = 1, -1
+    x[7, 0] = math.nan
+    assert StrassenTile.for_rows(rows) is StrassenTile
+    arguments = x.bfloat16(), None, noise(rows, outputs, seed=3).bfloat16()
+    layers = (dense.Product(weight.bfloat16(), weight[:, 0], tile) for tile in (StrassenTile, fixed.FixedTile))
+    torch.testing.assert_close(*(layer(*arguments) for layer in layers), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("inputs", [64, 768])

@@ -69,19 +69,19 @@ def test_a_row_has_a_scale_of_its_own_and_leaves_the_others_alone(factor):
     torch.testing.assert_close(multiply(x, weight), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("allowed", "zen", "used"), [(True, True, True), (False, True, False), (True, False, AVX2)])
-def test_it_is_used_only_where_it_is_allowed_and_fast(allowed, zen, used, monkeypatch):
+@pytest.mark.parametrize(("many_rows", "zen", "used"), [(True, True, True), (False, True, AVX2), (True, False, AVX2)])
+def test_it_is_used_only_where_it_is_fast(many_rows, zen, used, monkeypatch):
     monkeypatch.setattr(cpu, "is_zen", lambda: zen)
     monkeypatch.setattr(cpu, "has_amx", lambda: False)
-    packed = kernels.pack_weight(noise(32, 64), None, fixed_point=allowed)
-    assert (packed.matrix._tile is fixed.FixedTile) is used
+    packed = kernels.pack_weight(noise(32, 64), None, many_rows=many_rows)
+    assert issubclass(packed.matrix._tile, fixed.FixedTile) is used
 
 
 def test_the_kernels_compiled_ahead_are_those_that_a_tower_and_a_decoder_call():
     kernels.compile_common(torch.bfloat16)
     compiled, weight = dense.product.cache_info().misses, noise(32, 64)
-    for fixed_point, activation in [(False, None), (True, None), (True, "gelu_pytorch_tanh")]:
-        kernels.linear(weight, kernels.pack_weight(weight, None, fixed_point=fixed_point), activation)
+    for rows, activation in [(1, None), (576, None), (576, "gelu_pytorch_tanh")]:
+        kernels.linear(noise(rows, 64), kernels.pack_weight(weight, None, many_rows=rows > 1), activation)
     assert dense.product.cache_info().misses == compiled
 
 
@@ -92,5 +92,5 @@ def test_a_huge_input_that_the_layer_all_but_ignores_does_not_drown_the_others(o
     x[:, 5] *= outlier
     weight[:, 5] /= weakness
     exact = x.double() @ weight.double().T
-    got = kernels.linear(x, kernels.pack_weight(weight, None, fixed_point=True))
+    got = kernels.linear(x, kernels.pack_weight(weight, None, many_rows=True))
     assert (got - exact).norm() < bound * exact.norm()

@@ -5,6 +5,7 @@ while this one is used, so a step takes the longer of the two and not their sum.
 """
 
 import math
+from collections.abc import Iterable
 from itertools import chain, pairwise
 from typing import TypeAlias
 
@@ -17,7 +18,7 @@ from tilewise_kernels.llvm import compiler
 from tilewise_kernels.llvm.functions import activated, as_units, halves, multiply_units, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
-_BLOCK = 96  # rows that a thread copies together, and then runs over one panel after another
+_BLOCK = 96  # rows
 LINE = 16  # units in a cache line
 
 Sums: TypeAlias = list[list[Variable]]  # by row, then by register
@@ -44,11 +45,22 @@ class Tile:
     """
 
     packing = 1  # the units of a weight that 32 bits of a panel hold
+    abreast = 1  # panels that it takes at once: one or two
 
     def __init__(self, code: Code, dtype: torch.dtype, lines: Value) -> None:
         self.code, self.dtype, self.lines, self.lanes = code, dtype, lines, code.target.lanes
         self.height, self.width = self.heights()[-1], 2 * self.lanes
-        self.sums = code.buffer(self.height * self.width)
+        self.sums = code.buffer(self.height * self.abreast * self.width)
+
+    @classmethod
+    def for_rows(cls, rows: int) -> "type[Tile]":
+        """The fastest of those that give the same bits from the same panels."""
+        return cls
+
+    @classmethod
+    def block(cls, lines: int) -> int:
+        """The most rows that a thread copies together, and then runs over one panel after another."""
+        return _BLOCK
 
     @classmethod
     def inputs_per_line(cls, weight: Tensor) -> int:
@@ -59,8 +71,11 @@ class Tile:
         """From a weight of whole panels and lines and each output's scale, to int32 [panels, units, outputs]."""
         return by_panel(weight.view(torch.int32))
 
-    def lines_of_notes(self) -> Value | int:
-        """What a row of a bunch needs beyond its values."""
+    def bunch_size(self) -> Value:
+        return self.lines * (LINE * self.height)
+
+    def room(self) -> Value | int:
+        """The units that `begin` needs."""
         return 0
 
     def heights(self) -> tuple[int, ...]:
@@ -68,20 +83,28 @@ class Tile:
         third = self.code.target.registers // 8
         return (1, third, 2 * third, 3 * third)
 
-    def copy(self, row: Pointer, target: Pointer) -> None:
-        """To its place in a bunch."""
-        for line in self.code.range(self.lines):
-            (target + line * (self.height * LINE)).store((as_units(row) + line * LINE).load(LINE))
+    def copy(self, x: Pointer, stride: Value, rows: Value, bunch: Pointer) -> None:
+        """If there are too few rows, the last is repeated."""
+        for row in self.code.range(self.height):
+            self._copy_row(x + row.at_most(rows - 1) * stride, bunch + row * LINE)
 
-    def multiply(self, bunch: Pointer, panel: Pointer, rows: Value, ahead: Pointer, bunches: Value) -> None:
+    def begin(self, panel: Pointer, size: Value, room: Pointer) -> None:
+        """The next bunches are for this panel, of so many units."""
+        self._panel = panel
+
+    def multiply(self, bunch: Pointer, rows: Value, ahead: Pointer, bunches: Value) -> None:
         """Meanwhile it fetches, from `ahead` on, its share of a panel that this many bunches fetch between them."""
-        self._bunch, self._panel, self._ahead, self._pace = bunch, panel, ahead, (bunches + self.lanes - 1) // bunches
+        self._bunch, self._ahead, self._pace = bunch, ahead, (bunches + self.lanes - 1) // bunches
         for fewer, most in pairwise((0, *self.heights())):
             with self.code.when((rows > fewer) & (rows < most + 1)):
                 self._multiply(most)
 
     def result(self, row: Value) -> Value:
-        return (self.sums + row * self.width).load(self.width)
+        return (self.sums + row * (self.abreast * self.width)).load(self.abreast * self.width)
+
+    def _copy_row(self, row: Pointer, target: Pointer) -> None:
+        for line in self.code.range(self.lines):
+            (target + line * (self.height * LINE)).store((as_units(row) + line * LINE).load(LINE))
 
     def _multiply(self, rows: int) -> None:
         sums = self._start([self.code.constant(0)] * rows)
@@ -99,9 +122,12 @@ class Tile:
             self._add_step(sums, line, step)
 
     def _add_step(self, sums: Sums, line: Value, step: Value, later: int = 0) -> None:
-        weights = self._weights(line, step, later)
-        for row, totals in enumerate(sums):
-            unit = self._unit(line, step, row, later)
+        units = (self._unit(line, step, row, later) for row in range(len(sums)))
+        self._add_products(sums, self._weights(line, step, later), units)
+
+    def _add_products(self, sums: Sums, weights: list[Value], units: Iterable[Pointer]) -> None:
+        for totals, place in zip(sums, units, strict=True):
+            unit = place.load().repeat(self.lanes)
             for total, weight in zip(totals, weights, strict=True):
                 total.set(self._add_product(total.get(), weight, unit))
 
@@ -121,9 +147,9 @@ class Tile:
         unit = self._panel + (line * LINE + step) * self.width
         return [(unit + (later * LINE * self.width + at)).load(self.lanes) for at in (0, self.lanes)]
 
-    def _unit(self, line: Value, step: Value, row: int, later: int = 0) -> Value:
+    def _unit(self, line: Value, step: Value, row: int, later: int = 0) -> Pointer:
         unit = self._bunch + (line * (self.height * LINE) + step)
-        return (unit + (later * self.height + row) * LINE).load().repeat(self.lanes)
+        return unit + (later * self.height + row) * LINE
 
 
 class UnpackingTile(Tile):
@@ -153,9 +179,9 @@ class Product:
         scales: Tensor | None = None,  # [outputs, 1], of a weight that is codes
     ) -> None:
         (self._outputs, self._inputs), self._dtype, self._tile = weight.shape, dtype or weight.dtype, tile
-        panel, per_line = 2 * compiler.target().lanes, tile.inputs_per_line(weight)
+        per_line = tile.inputs_per_line(weight)
         self._lines, self._padding = -(-self._inputs // per_line), -self._inputs % per_line
-        spare = -self._outputs % panel
+        spare = -self._outputs % (tile.abreast * 2 * compiler.target().lanes)
         padded = F.pad(weight, (0, self._padding, 0, spare)) if self._padding or spare else weight.contiguous()
         self._panels = tile.panels(padded, None if scales is None else F.pad(scales.float(), (0, 0, 0, spare)))
         self._bias = F.pad((weight.new_zeros(len(weight)) if bias is None else bias.detach()).float(), (0, spare))
@@ -173,8 +199,9 @@ class Product:
         added = None if residual is None else residual.contiguous()
         rows = math.prod(leading)
         threads = compiler.threads_for(rows * inputs * self._outputs // 4)
-        blocks = _blocks(rows, threads)
-        product(self._tile, self._dtype, activation)(
+        tile = self._tile.for_rows(rows)
+        blocks = _blocks(rows, threads, tile.block(self._lines))
+        product(tile, self._dtype, activation)(
             threads,
             rows,
             *(x.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
@@ -189,11 +216,11 @@ def by_panel(values: Tensor) -> Tensor:  # [outputs, any] -> [panels, any, outpu
     return values.unflatten(0, (-1, 2 * compiler.target().lanes)).transpose(1, 2).contiguous()
 
 
-def _blocks(rows: int, threads: int) -> int:
+def _blocks(rows: int, threads: int, most: int) -> int:
     """Every block reads all the weights, and every thread that has a part of it copies all its rows."""
     if rows <= 2 * _BLOCK:
         return 1
-    fewest = -(-rows // _BLOCK)
+    fewest = max(-(-rows // most), min(threads, rows // _BLOCK))
     even = (blocks for blocks in range(fewest, 2 * fewest) if blocks % threads == 0 or threads % blocks == 0)
     return next(even, fewest)
 
@@ -204,35 +231,37 @@ def product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | 
     weights, bias = code.tensor(torch.float32), code.tensor(torch.float32)
     blocks, parts, lines, units, inputs, outputs = (code.integer() for _ in range(6))
     rows, tile = code.rows, kind(code, dtype, lines)
-    panels, bunches = (outputs + tile.width - 1) // tile.width, (rows + tile.height - 1) // tile.height
-    bunch_size, panel_size = (lines + tile.lines_of_notes()) * (LINE * tile.height), units * tile.width
-    edge = code.buffer(tile.width)
+    wide = tile.abreast * tile.width
+    panels, bunches = (outputs + wide - 1) // wide, (rows + tile.height - 1) // tile.height
+    bunch_size, panel_size = tile.bunch_size(), units * wide
+    block_size, edge = (bunches + blocks - 1) // blocks * bunch_size, code.buffer(wide)
 
-    with code.heap((bunches + blocks - 1) // blocks * bunch_size) as copy:
+    with code.heap(block_size + tile.room()) as copy:
         for item in code.shared_range(blocks * parts):
             first, count = _share(bunches, blocks, item // parts)
-            for row in code.range(count * tile.height):
-                source = x + (first * tile.height + row).at_most(rows - 1) * inputs
-                tile.copy(source, copy + (row // tile.height * bunch_size + row % tile.height * LINE))
+            for bunch in code.range(count):
+                top = (first + bunch) * tile.height
+                tile.copy(x + top * inputs, inputs, rows - top, copy + bunch * bunch_size)
 
             start, length = _share(panels, parts, item % parts)
             for panel in (start + index for index in code.range(length)):
-                own, left = weights + panel * panel_size, panel * tile.width
+                own, left = weights + panel * panel_size, panel * wide
+                tile.begin(own, units * tile.width, copy + block_size)
                 for bunch in code.range(count):
                     top = (first + bunch) * tile.height
-                    height, width = (rows - top).at_most(tile.height), (outputs - left).at_most(tile.width)
+                    height, width = (rows - top).at_most(tile.height), (outputs - left).at_most(wide)
                     for row in code.range(height):
                         for matrix in (out, residual):  # fetching from no address is harmless
                             (matrix + ((top + row) * outputs + left)).prefetch(level=2)
                     ahead = own + (panel_size + panel_size * bunch // count)
-                    tile.multiply(copy + bunch * bunch_size, own, height, ahead, count)
+                    tile.multiply(copy + bunch * bunch_size, height, ahead, count)
 
                     for row in code.range(height):
-                        y = activated(tile.result(row) + (bias + left).load(tile.width), activation, dtype)
+                        y = activated(tile.result(row) + (bias + left).load(wide), activation, dtype)
                         place = (top + row) * outputs + left
-                        with code.when(width.equals(tile.width)):
+                        with code.when(width.equals(wide)):
                             store_sum(y, residual, out, place)
-                        with code.when(width < tile.width):
+                        with code.when(width < wide):
                             edge.store(y)
                             for column in code.range(width):
                                 store_sum((edge + column).load(), residual, out, place + column)

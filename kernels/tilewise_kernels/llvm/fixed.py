@@ -24,9 +24,10 @@ _GREATEST = 2**14 - 2  # value, so that the sum of two fits 16 bits
 _WEAKEST = 8  # times as weak as the average, that an input's weights may be
 
 
-def pays(dtype: torch.dtype) -> bool:
+def pays(dtype: torch.dtype, *, many_rows: bool = True) -> bool:
     """With AVX-512, Intel adds vectors in the same two units that multiply them. AVX2 has no product of bfloat16."""
-    return dtype == torch.bfloat16 and (compiler.has_avx2_registers() or (compiler.target().pairs and cpu.is_zen()))
+    by_identity = many_rows and compiler.target().pairs and cpu.is_zen()
+    return dtype == torch.bfloat16 and (by_identity or compiler.has_avx2_registers())
 
 
 def takes_identity() -> bool:
@@ -72,9 +73,9 @@ class FixedTile(IntegerTile):
                     (self._bunch + ((line + 3) * LINE + step * 3) * self.height + at).prefetch()
                 weights = list(zip(*(self._weights(line, step, later) for later in range(2)), strict=True))
                 for row, totals in enumerate(sums):
-                    x0, x1 = (_pairs(self._unit(line, step, row, later)) for later in range(2))
+                    x0, x1 = (pairs(self._unit(line, step, row, at).load().repeat(self.lanes)) for at in range(2))
                     for total, (w0, w1) in zip(totals, weights, strict=True):
-                        total.set(add_pairs(total.get(), x0 + _pairs(w1), x1 + _pairs(w0)))
+                        total.set(add_pairs(total.get(), x0 + pairs(w1), x1 + pairs(w0)))
                 self._add_step(sums, line, step, later=2)
         super()._add_span(sums, first + threes, count - threes)
 
@@ -106,7 +107,7 @@ def _round(row: Pointer, target: Pointer, lines: Value, stride: int) -> tuple[Va
     for line in code.range(lines):
         values = (row + line * LINE).load(LINE)
         squares.set(_add_squares(squares.get(), values))
-        peak.set(peak.get().at_least(_pairs(values) & 0x7FFF))  # magnitudes are ordered as their bits
+        peak.set(peak.get().at_least(pairs(values) & 0x7FFF))  # magnitudes are ordered as their bits
     greatest = (peak.get().cast("zext", "i32") << 16).max().cast("bitcast", "float")
     scale = (squares.get().sum().at_least(1e-30).apply("sqrt") / _LONGEST).at_least(greatest / _GREATEST)
 
@@ -123,12 +124,12 @@ def _round(row: Pointer, target: Pointer, lines: Value, stride: int) -> tuple[Va
     return scale, correction.get().sum() * -1
 
 
-def _add_squares(total: Value, pairs: Value) -> Value:
+def _add_squares(total: Value, units: Value) -> Value:
     if total.code.target.pairs:
-        return multiply_pairs(total, pairs, pairs)
-    low, high = halves(pairs)
+        return multiply_pairs(total, units, units)
+    low, high = halves(units)
     return total + (low * low + high * high)
 
 
-def _pairs(units: Value) -> Value:
+def pairs(units: Value) -> Value:
     return units.cast("bitcast", "i16")

@@ -16,10 +16,11 @@ SCALE, START = range(NOTES)  # what one level is worth, and the integer at which
 class IntegerTile(Tile, ABC):
     span: int  # lines
 
-    def lines_of_notes(self) -> Value:
-        return ((self.lines + self.span - 1) // self.span * NOTES + LINE - 1) // LINE
+    def bunch_size(self) -> Value:
+        notes = (self.lines + self.span - 1) // self.span * NOTES
+        return (self.lines + (notes + LINE - 1) // LINE) * (LINE * self.height)
 
-    def copy(self, row: Pointer, target: Pointer) -> None:
+    def _copy_row(self, row: Pointer, target: Pointer) -> None:
         for index, first, count in spans(self.lines, self.span):
             for note, value in enumerate(self._round(row, target, first, count)):
                 (self._notes(target, index) + note).store(value)
@@ -32,8 +33,11 @@ class IntegerTile(Tile, ABC):
             self._add_span(sums, first, count)
             for row, (totals, own) in enumerate(zip(sums, notes, strict=True)):
                 for at, total in zip((0, self.lanes), totals, strict=True):
-                    place, term = self.sums + (row * self.width + at), self._as_floats(total.get(), index, at)
-                    place.store(place.load(self.lanes) + term * (own + SCALE).load())
+                    self._add_scaled(self.sums + (row * self.width + at), total.get(), own, index, at)
+
+    def _add_scaled(self, place: Pointer, sums: Value, notes: Pointer, span: Value, at: int) -> None:
+        """Adds a span's sums for the row that has these notes."""
+        place.store(place.load(self.lanes) + self._as_floats(sums, span, at) * (notes + SCALE).load())
 
     @abstractmethod
     def _round(self, row: Pointer, target: Pointer, first: Value, count: Value) -> tuple[Value, Value]:

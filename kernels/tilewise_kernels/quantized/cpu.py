@@ -46,7 +46,7 @@ def _tile_for(matrix: QuantizedMatrix, dtype: torch.dtype) -> type[dense.Tile] |
     if by_row and matrix.round_inputs and has_vnni():
         return rounded.RoundedTile
     if by_row and fixed.pays(dtype) and fixed.suits(signed_levels(matrix.codes).to(dtype)):
-        return rounded.WideningTile
+        return rounded.WideningStrassenTile
     return None
 
 

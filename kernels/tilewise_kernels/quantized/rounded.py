@@ -8,6 +8,7 @@ from tilewise_kernels.llvm.dense import LINE, by_panel
 from tilewise_kernels.llvm.functions import add_quads, levels, magnitudes
 from tilewise_kernels.llvm.language import Pointer, Value, Variable
 from tilewise_kernels.llvm.spans import IntegerTile
+from tilewise_kernels.llvm.strassen import StrassenTile
 from tilewise_kernels.quantized.matrix import MIXED, signed_levels
 
 _PER_LINE = 4 * LINE
@@ -94,3 +95,7 @@ class WideningTile(fixed.FixedTile):
         unit = self._panel.view(torch.int8) + (line * LINE + step) * (2 * self.width)
         pairs = ((unit + 2 * (later * LINE * self.width + at)).load(2 * self.lanes) for at in (0, self.lanes))
         return [each.cast("sext", "i16").cast("bitcast", "i32") for each in pairs]
+
+
+class WideningStrassenTile(StrassenTile, WideningTile):
+    plain = WideningTile
