@@ -73,7 +73,7 @@ class AsyncLLM(Frontend):
             request = (
                 prompt if isinstance(prompt, Request) else await self.prepare(prompt, sampling_params, lora_request)
             )
-            kind, mailbox = request.params.output_kind, _Mailbox(request.params.output_kind)
+            kind, mailbox = request.params.output_kind, _Mailbox(request.streams)
             self._host.add(stream.key, request, mailbox.put)
             if stream.aborted:  # during intake
                 self._host.abort(stream.key)
@@ -117,8 +117,8 @@ class _Stream:
 class _Mailbox:
     """From the engine's thread to a coroutine. Unread outputs merge into one."""
 
-    def __init__(self, kind: RequestOutputKind) -> None:
-        self._streaming = kind is not RequestOutputKind.FINAL_ONLY
+    def __init__(self, streaming: bool) -> None:
+        self._streaming = streaming
         self._loop, self._full, self._lock = asyncio.get_running_loop(), asyncio.Event(), threading.Lock()
         self._output: RequestOutput | None = None
         self._error: Exception | None = None

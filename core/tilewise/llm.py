@@ -23,7 +23,7 @@ from tilewise.intake.chat import Chat, Messages
 from tilewise.intake.lora import LoRARequest
 from tilewise.intake.prompts import Prompt
 from tilewise.outputs import RequestOutput
-from tilewise.sampling_params import SamplingParams
+from tilewise.sampling_params import RequestOutputKind, SamplingParams
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -170,7 +170,12 @@ class LLM(Frontend):
             columns.append(value if isinstance(value, list | tuple) else [value] * len(prompts))
             if len(columns[-1]) != len(prompts):
                 raise InputError(f"{len(prompts)} prompts, but {len(columns[-1])} {name}; give one, or one for each")
-        return [partial(self.intake.request, *row) for row in zip(*columns, strict=True)]
+        return [partial(self._request, *row) for row in zip(*columns, strict=True)]
+
+    def _request(self, prompt: Prompt | Chat, params: SamplingParams | None, lora: LoRARequest | None) -> Work:
+        request = self.intake.request(prompt, params, lora)
+        request.params.output_kind = RequestOutputKind.FINAL_ONLY  # its own copy
+        return request
 
     def _run(self, tasks: Sequence[Callable[[], Work]], use_tqdm: bool, return_exceptions: bool) -> list[Any]:
         taken = self._take_in(tasks, return_exceptions)

@@ -17,6 +17,7 @@ from tilewise import AsyncLLM, EngineDeadError, InputError, SamplingParams, Stru
 from tilewise.intake.images import open_image
 from tilewise.layers.decoder import Decoder
 from tilewise.layers.sharding import Rank
+from tilewise.runner.encoding import Part
 from tilewise_smolvlm.model import SmolVLMVision
 from tiny import assert_same, greedy, mixed, prompt, run
 
@@ -55,6 +56,12 @@ def test_four_ranks_answer_as_one_through_faults_and_name_a_killed_rank(start, p
     expected = run(plain, prompts, params)
     assert_same(run(llm, prompts, params), expected)
     assert llm._engine._runner.weight_bytes < 0.5 * plain._engine._runner.weight_bytes
+
+    for count in (2, 6):  # fewer tiles than ranks, and more
+        runner, tiles = llm._engine._runner, torch.randint(256, (count, 32, 32, 3), dtype=torch.uint8).unbind()
+        *early, last = (runner.encode(tiles, part=Part(number, 3)) for number in (1, 2, 3))
+        assert early == [[], []]
+        torch.testing.assert_close(last, runner.encode(tiles), rtol=0, atol=0)
 
     with monkeypatch.context() as patch:
         patch.setattr(SmolVLMVision, "encode", lambda self, tiles: 1 / 0)

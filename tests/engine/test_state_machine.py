@@ -9,6 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from tilewise import EngineDeadError
 from tilewise.contract import ImagePlan, Size
 from tilewise.engine.blocks import BlockPool
 from tilewise.engine.image_queue import ImageQueue
@@ -33,14 +34,18 @@ class Processor:
 
 class Runner:
     def __init__(self):
-        self.encoded = []
+        self.encoded, self.begun = [], None
 
-    def encode(self, pixels, adapter):
+    def encode(self, pixels, adapter, part):
         tiles = [tile.shape[1] for tile in pixels]
-        if BROKEN in tiles:
+        begun, self.begun = self.begun, None
+        if part.number > 1 and begun != (tiles, part.number - 1, part.of):
+            raise EngineDeadError("parts out of order")  # which is not taken for one tile's fault
+        if BROKEN in tiles and part.number == min(2, part.of):
             raise RuntimeError("a broken tile")
         self.encoded += tiles
-        return [torch.tensor([tile]) for tile in tiles]
+        self.begun = tiles, *part
+        return [torch.tensor([tile]) for tile in tiles if part.number == part.of]
 
     def arrange(self, features, plan, adapter):
         return torch.cat(features)
@@ -155,15 +160,15 @@ class Machine(RuleBasedStateMachine):
     def finish_cutting(self, index):
         self.workers.finish(index)
 
-    @rule(count=st.integers(1, 4))
-    def run(self, count):
+    @rule(count=st.integers(1, 4), pace=st.sampled_from([None, 2, 3]))
+    def run(self, count, pace):
         for _ in range(count):
-            self.step()
+            self.step(pace)
 
-    def step(self):
+    def step(self, pace=None):
         self.scheduler.admit()
         self.runner.encoded = []
-        failed = self.queue.advance(self.live[s].images[at] for s, at in self.scheduler.wanted_images())
+        failed = self.queue.advance((self.live[s].images[at] for s, at in self.scheduler.wanted_images()), pace)
         assert len(self.runner.encoded) == 1 or sum(self.runner.encoded) <= self.patch_budget
         assert all(BROKEN in image.source.decode() for image in failed)
         for sequence in [s for s, state in self.live.items() if failed.keys() & state.images]:

@@ -1,9 +1,11 @@
 from unittest.mock import patch
 
 import pytest
+import torch
 
 import tilewise_kernels as kernels
 import tiny
+from tilewise.runner.encoding import Part
 from tilewise_kernels.llvm import dense
 from tiny import greedy, mixed, prompt, run
 
@@ -49,6 +51,14 @@ def test_replayed_tiles_and_prompts_give_the_very_log_probabilities_of_eager_one
         assert tiny.answer(taped, asked) == tiny.answer(eager, asked)
     assert taped._engine._runner._shard.model.vision.tower.tapes._tapes
     assert max(replayed()) > 32
+
+
+def test_a_tile_in_halves_replays_each_and_gives_the_very_features_of_an_eager_whole(engines):
+    taped, eager = (llm._engine._runner for llm in engines)
+    for tile in torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8):
+        [], [features] = (taped.encode([tile], part=Part(number, 2)) for number in (1, 2))
+        assert features.equal(eager.encode([tile])[0])
+    assert len(taped._shard.model.vision.tower.tapes._tapes) == 2
 
 
 def test_a_tape_serves_no_step_that_has_an_adapter(start, folder, tmp_path):

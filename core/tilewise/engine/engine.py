@@ -44,6 +44,7 @@ class Limits:
     tokens: int  # in a step
     tokens_after_tiles: int | None  # of prompts, in a step whose streams have waited for tiles already; None for any
     patches: int  # in a step
+    patches_while_streaming: int | None  # more are spread over steps, layer by layer; None for any
     image_window: int  # rows of the images in progress
     image_cache_bytes: int
     image_threads: int
@@ -143,11 +144,11 @@ class Engine:
 
     def step(self) -> list[tuple[str, Result]]:
         """Raises only if the device is lost. If all work waits for images to be cut, so does this."""
-        tiles_before, preemptions_before = self._stats.tiles_encoded, self._scheduler.preemptions
+        preemptions_before = self._scheduler.preemptions
         self._scheduler.admit()
         self._advance_images()
         self._draft()
-        encoded = self._stats.tiles_encoded > tiles_before
+        encoded = self._images.encoded
         chunks = self._scheduler.schedule(self._images.ready, self._prompt_budget(encoded))
         idle = not (chunks or self._drawn or self._results or encoded)
 
@@ -169,7 +170,9 @@ class Engine:
 
     def _advance_images(self) -> None:
         in_prompts = (generation.request.images[at].image for generation, at in self._scheduler.wanted_images())
-        for image, error in self._images.advance(chain(in_prompts, self._to_embed)).items():
+        streaming = any(generation.request.streams for generation in self._scheduler.running)
+        pace = self.limits.patches_while_streaming if streaming else None
+        for image, error in self._images.advance(chain(in_prompts, self._to_embed), pace).items():
             if image in self._to_embed:
                 self.check()
                 self._results.append((self._to_embed.pop(image), RequestError.wrap(error)))

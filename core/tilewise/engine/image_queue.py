@@ -19,6 +19,7 @@ from tilewise.engine.stats import Stats
 from tilewise.intake.images import ImageSource
 from tilewise.intake.lora import Adapter
 from tilewise.intake.planning import PlannedImage
+from tilewise.runner.encoding import WHOLE, Part
 from tilewise.runner.runner import Runner
 
 
@@ -27,6 +28,7 @@ class _Tile:
     key: bytes
     pixels: Tensor  # [height, width, 3]
     patches: int
+    adapter: Adapter | None
 
 
 @dataclass(eq=False)
@@ -70,6 +72,9 @@ class ImageQueue:
         self._patch_budget, self._window = patch_budget, window
         self._tile_cache, self._image_cache = _Cache(cache_bytes // 2), _Cache(cache_bytes // 2)
         self._jobs: dict[bytes, _Job] = {}
+        self._batch: list[_Tile] = []  # that is begun, and takes more steps
+        self._part = WHOLE  # the last one run
+        self.encoded = False  # whether the last step spent time on tiles
         self.ready: dict[bytes, Tensor] = {}  # the rows of the window's finished images
         self.finished: list[PlannedImage] = []  # the wanted images that have those rows
 
@@ -78,11 +83,14 @@ class ImageQueue:
         """Whether an image's tiles are still to be cut or encoded. `wake` is called when they are cut."""
         return any(job.tiles for job in self._jobs.values())
 
-    def advance(self, wanted: Iterable[PlannedImage]) -> dict[PlannedImage, Exception]:
-        """Runs one step of vision work. Returns the images that failed; an equal image from elsewhere starts anew."""
+    def advance(self, wanted: Iterable[PlannedImage], pace: int | None = None) -> dict[PlannedImage, Exception]:
+        """Runs one step of vision work. Returns the images that failed; an equal image from elsewhere starts anew.
+
+        Tiles that begin now take a step for every `pace` of their patches, or one step if it is None.
+        """
         window = self._slide(wanted)
         cut = {job: tiles for job in self._jobs.values() if (tiles := self._cut_tiles(job))}
-        self._encode(cut)
+        self._encode(cut, pace)
         for job, tiles in cut.items():
             if job.error is None and all(tile.key in job.features for tile in tiles):
                 features = [job.features[tile.key] for tile in tiles]
@@ -138,35 +146,52 @@ class ImageQueue:
             job.error = error
             return []
 
-    def _encode(self, cut: dict[_Job, list[_Tile]]) -> None:
-        batch: dict[bytes, _Tile] = {}
+    def _encode(self, cut: dict[_Job, list[_Tile]], pace: int | None) -> None:
+        missing: dict[bytes, _Tile] = {}
         takers: dict[bytes, list[_Job]] = {}
-        room = self._patch_budget
         for job, tiles in cut.items():
             for tile in tiles:
                 if tile.key in job.features:
                     continue
                 if (features := self._tile_cache.get(tile.key)) is not None:
                     job.features[tile.key] = features
-                    continue
-                if tile.key not in batch:
-                    room -= tile.patches  # once below zero it stays there, so a small tile never overtakes a large one
-                    if room < 0 and batch:
-                        continue
-                    batch[tile.key] = tile
-                takers.setdefault(tile.key, []).append(job)
+                else:
+                    missing.setdefault(tile.key, tile)
+                    takers.setdefault(tile.key, []).append(job)
 
-        def run(adapter: Adapter | None, tiles: list[_Tile]) -> None:
-            for tile, features in zip(tiles, self._runner.encode([t.pixels for t in tiles], adapter), strict=True):
+        if any(tile.key in missing for tile in self._batch):
+            batch, self._part = self._batch, Part(self._part.number + 1, self._part.of)
+        else:
+            batch, self._part = self._begin(missing.values(), pace)
+        self._batch, self.encoded = [], bool(batch)
+
+        def run(tiles: list[_Tile]) -> None:
+            part = self._part if len(tiles) == len(batch) else WHOLE  # the halves of a batch that failed start over
+            encoded = self._runner.encode([tile.pixels for tile in tiles], tiles[0].adapter, part)
+            if part.number < part.of:
+                self._batch = tiles
+                return
+            for tile, features in zip(tiles, encoded, strict=True):
                 self._stats.tiles_encoded += 1
                 self._tile_cache.offer(tile.key, features)
-                for job in takers[tile.key]:
+                for job in takers.get(tile.key, []):
                     job.features[tile.key] = features
 
-        for adapter, alike in groupby(batch.values(), lambda tile: takers[tile.key][0].image.scope.adapter):
-            for tile, error in isolate(partial(run, adapter), list(alike)):
-                for job in takers[tile.key]:
+        for _, alike in groupby(batch, lambda tile: tile.adapter):
+            for tile, error in isolate(run, list(alike)):
+                for job in takers.get(tile.key, []):
                     job.error = error
+
+    def _begin(self, tiles: Iterable[_Tile], pace: int | None) -> tuple[list[_Tile], Part]:
+        """A small tile never overtakes a large one."""
+        batch: list[_Tile] = []
+        patches = 0
+        for tile in tiles:
+            if batch and (patches + tile.patches > self._patch_budget or (pace and tile.adapter != batch[0].adapter)):
+                break
+            batch.append(tile)
+            patches += tile.patches
+        return batch, Part(1, -(-patches // pace)) if pace else WHOLE
 
     def _finish(self, job: _Job, make_rows: Callable[[], Tensor]) -> None:
         try:
@@ -188,5 +213,5 @@ def _cut(processor: MultiModalProcessor[Any, Any], source: ImageSource, image: P
     for tile, patches in zip(tiles, image.plan.patches(processor.patch_size), strict=True):
         digest = hashlib.sha256(image.scope.salt + repr(tile.shape).encode())
         digest.update(tile.contiguous().numpy().data)
-        cut.append(_Tile(digest.digest(), tile, patches))
+        cut.append(_Tile(digest.digest(), tile, patches, image.scope.adapter))
     return cut

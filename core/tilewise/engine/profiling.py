@@ -17,11 +17,13 @@ from tilewise.intake.prompts import TextPrompt, TokensPrompt
 from tilewise.layers import ViT
 from tilewise.runner import memory
 from tilewise.runner.runner import SCORED_AT_ONCE, Runner
-from tilewise.sampling_params import SamplingParams
+from tilewise.sampling_params import RequestOutputKind, SamplingParams
 
 _SLACK = 2**28  # for the kernels' workspaces, which grow with the context up to a bound, and for fragmentation
 _SMALLER = "if memory ran out, lower max_num_batched_patches or max_num_batched_tokens"
-_COSTLIEST = SamplingParams(max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=0)
+_COSTLIEST = SamplingParams(
+    max_tokens=1, top_p=0.9, repetition_penalty=1.1, logprobs=0, output_kind=RequestOutputKind.FINAL_ONLY
+)
 
 
 class _AtOnce(Executor):

@@ -69,6 +69,7 @@ def step_limits(args: EngineArgs, intake: Intake, device: torch.device) -> Limit
         tokens=tokens,
         tokens_after_tiles=-(-tokens // 5) if on_cpu else None,
         patches=patches,
+        patches_while_streaming=-(-patches // 2) if on_cpu else None,
         image_window=window + intake.planner.rows_for(patches),
         image_cache_bytes=int(args.mm_processor_cache_gb * GIB),
         image_threads=image_threads,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tilewise.intake.grammar import Guide
 from tilewise.intake.planning import PlannedImage, Scope
-from tilewise.sampling_params import SamplingParams
+from tilewise.sampling_params import RequestOutputKind, SamplingParams
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,11 @@ class Request:
     end_tokens: frozenset[int]  # the model's own, or none under `ignore_eos`
     bad_words: tuple[tuple[int, ...], ...]
     guide: Guide | None  # at the start of its grammar; each answer takes a copy
+
+    @property
+    def streams(self) -> bool:
+        """Whether someone waits for each token."""
+        return self.params.output_kind is not RequestOutputKind.FINAL_ONLY
 
 
 def rope_positions(length: int, images: Sequence[PlacedImage]) -> NDArray[np.int64] | None:  # [length, axes]

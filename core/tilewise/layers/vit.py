@@ -1,10 +1,10 @@
 """The one vision transformer. Tiles of any shapes are packed end to end, and attention stays within each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from tilewise.layers.basic import MLP, FusedLinear, GatedMLP, LayerNorm, Linear,
 from tilewise.layers.positions import stretch_table
 
 _MOST_TAPED = 2048  # rows; beyond that, Python's part is small and a tape's memory is not
+
+Run: TypeAlias = Callable[[int], Iterator[list[Jagged]]]  # a tower's, in so many parts; the last yields all the states
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class ViT(nn.Module):
     """Its parameters have the names of transformers' SigLIP and CLIP."""
 
     tapes: kernels.Tapes | None = None  # lent by the runner while no adapter changes the layers
+    driver: Callable[[Run], list[Jagged]] | None = None  # lent by the runner, to spread the layers over steps
 
     def __init__(self, config: ViTConfig) -> None:
         super().__init__()
@@ -100,6 +103,12 @@ class ViT(nn.Module):
         self, depths: Sequence[int], tiles: Tiles, positions: Tensor | None = None, angles: Tensor | None = None
     ) -> list[Jagged]:
         """The states after each of these numbers of layers, without the last norm. A class token leads its tile."""
+        run = partial(self._in_parts, depths, tiles, positions, angles)
+        return self.driver(run) if self.driver else next(run(1))
+
+    def _in_parts(
+        self, depths: Sequence[int], tiles: Tiles, positions: Tensor | None, angles: Tensor | None, parts: int
+    ) -> Iterator[list[Jagged]]:
         embedded = self.embeddings(tiles, positions)
         x = self.pre_layernorm(embedded.values)
         kept = {0: embedded.with_values(x)} if 0 in depths else {}
@@ -110,10 +119,12 @@ class ViT(nn.Module):
             segments, angles = windows, None if angles is None else angles[windows.values]
         rotation = None if angles is None else kernels.rotation(kernels.upload(angles, x.device), x.dtype)
         offsets = [(embedded if at in self.config.global_layers else segments).offsets for at in range(max(depths))]
-        for first, depth in pairwise(sorted({0, *depths})):
-            x = self._through(first, tuple(offsets[first:depth]), x, rotation)
-            kept[depth] = embedded.with_values(x if restore is None else x[restore])
-        return [kept[depth] for depth in depths]
+        for start, end in pairwise(max(depths) * part // parts for part in range(parts + 1)):
+            for first, depth in pairwise(sorted({start, end, *(at for at in depths if start < at < end)})):
+                x = self._through(first, tuple(offsets[first:depth]), x, rotation)
+                if depth in depths:
+                    kept[depth] = embedded.with_values(x if restore is None else x[restore])
+            yield [kept[depth] for depth in depths if depth in kept]
 
     def _through(
         self, first: int, offsets: tuple[tuple[int, ...], ...], x: Tensor, rotation: kernels.Rotation | None

@@ -18,6 +18,7 @@ from tilewise.contract.spec import ModelSpec, VisionModel
 from tilewise.engine_args import EngineArgs
 from tilewise.intake.lora import Adapter
 from tilewise.runner.device import choose_device, choose_dtype, make_current, upload
+from tilewise.runner.encoding import WHOLE, Part
 from tilewise.runner.ranks import Ranks
 from tilewise.runner.sampler import Drawn, Scored, Scores
 from tilewise.runner.shard import Batch, Shard
@@ -64,20 +65,25 @@ class Runner:
             raise EngineDeadError(f"the device is lost: {error}") from error
 
     @torch.inference_mode()
-    def encode(self, pixels: Sequence[Tensor], adapter: Adapter | None = None) -> list[Tensor]:
-        """Each tile's features, in memory of their own so that a cache can hold one without the rest."""
+    def encode(self, pixels: Sequence[Tensor], adapter: Adapter | None = None, part: Part = WHOLE) -> list[Tensor]:
+        """Each tile's features, in memory of their own so that a cache can hold one without the rest.
+
+        Only the last part gives any. Parts come in order, with the same tiles, and a first part drops what was begun.
+        """
         make_current(self.device)
         self._load([adapter])
         shares: list[list[int]] = [[] for _ in range(self._ranks.group.count)]
         for index in range(len(pixels)):
             min(shares, key=lambda share: sum(pixels[at].numel() for at in share)).append(index)
-        each = [[pixels[index].numpy() for index in share] for share in shares]
+        each = [[pixels[index].numpy() for index in share if part.number == 1] for share in shares]
         features: dict[int, Tensor] = {}
-        for share, encoded in zip(shares, self._ranks.call(self._shard.encode, _key(adapter), each=each), strict=True):
+        by_rank = self._ranks.call(self._shard.encode, _key(adapter), part, each=each)
+        for share, encoded in zip(shares, by_rank, strict=True):
             if isinstance(encoded, Exception):
                 raise encoded
-            features |= zip(share, encoded or (), strict=True)
-        return [features[index].clone() for index in range(len(pixels))]
+            if encoded is not None:
+                features |= zip(share, encoded, strict=True)
+        return [features[index].clone() for index in sorted(features)]
 
     @torch.inference_mode()
     def arrange(self, features: Sequence[Tensor], plan: ImagePlan, adapter: Adapter | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """One rank's part of the model, on its device. All ranks call the same methods in the same order."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from tilewise.runner import capture, memory
 from tilewise.runner.adapter_weights import AdapterWeights
 from tilewise.runner.adapters import Adapters
 from tilewise.runner.device import any_shape_attention, choose_dtype, upload
+from tilewise.runner.encoding import Encoding, Part
 from tilewise.runner.graphs import DecodeGraphs, VisionGraphs
 from tilewise.runner.group import Group
 from tilewise.runner.tapes import DecoderTapes
@@ -71,7 +73,9 @@ class Shard:
         self._vision_graphs = recorder and VisionGraphs(recorder, self._graph_budget, self.model.vision)
         self._decode_graphs: DecodeGraphs | None = None
         taped = device.type == "cpu" and not args.enforce_eager
-        self._tower_tapes = {m: kernels.Tapes(2) for m in self.model.vision.modules() if taped and isinstance(m, ViT)}
+        self._towers = [module for module in self.model.vision.modules() if isinstance(module, ViT)]
+        self._tower_tapes = {tower: kernels.Tapes(3) for tower in self._towers if taped}  # a whole run, and its halves
+        self._encoding: Encoding | None = None
         self._decodes_by_tape = taped and group.count == 1
         self._tapes: DecoderTapes | None = None
 
@@ -126,9 +130,17 @@ class Shard:
         return self.model.vision
 
     @torch.inference_mode()
-    def encode(self, pixels: Sequence[NDArray[np.generic]], adapter: bytes | None) -> list[Jagged | Exception | None]:
-        """Each rank encodes the tiles that it is given, if any. Rank 0 gets the features of all."""
-        own = self._attempt(lambda: self._encode(pixels, adapter) if pixels else None)
+    def encode(
+        self, pixels: Sequence[NDArray[np.generic]], adapter: bytes | None, part: Part
+    ) -> list[Jagged | Exception | None]:
+        """Each rank encodes the tiles that it is given with the first part, if any. Rank 0 gets the features of all."""
+        if part.number == 1:
+            self._encoding = Encoding(partial(self._encode, pixels, adapter), self._towers, part.of) if pixels else None
+        self.vision(adapter)
+        with any_shape_attention(self.device):
+            own = self._attempt(self._encoding.advance) if self._encoding else None
+        if own is not None:
+            self._encoding = None
         self._heap.after_work()
         layouts = self._gather(own, lambda features: features and (features.values.shape, features.offsets))
         if self.group.index > 0 and isinstance(own, Jagged):
@@ -182,13 +194,12 @@ class Shard:
             return self.model.decoder(ids, positions, images, self._cache, paged)
 
     def _encode(self, pixels: Sequence[NDArray[np.generic]], adapter: bytes | None) -> Jagged:
-        vision, size = self.vision(adapter), self._spec.processor.patch_size
+        vision, size = self.model.vision, self._spec.processor.patch_size
         on_device = (upload(tile, self.device, tile.dtype) for tile in map(torch.from_numpy, pixels))
         patches = Jagged.of([kernels.patchify(tile, size, self._scale, self._shift, self.dtype) for tile in on_device])
         grids = tuple(Size(tile.shape[1], tile.shape[0]).grid(size) for tile in pixels)
         encode = self._vision_graphs.run if self._vision_graphs and not adapter else vision.encode
-        with any_shape_attention(self.device):
-            features = encode(Tiles(patches.values, patches.offsets, grids))
+        features = encode(Tiles(patches.values, patches.offsets, grids))
         if len(features) != len(pixels):
             raise ValueError(f"the plugin encoded {len(pixels)} tiles into {len(features)} items")
         return features.with_values(features.values.to(self.dtype))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise.contract import ImagePlan
+from tilewise.runner.encoding import Part
 from tilewise.testing.cases import Case, picture
 from tilewise.testing.law import law
 from tilewise.testing.patching import patching
@@ -46,14 +47,15 @@ def count(subject: Subject, case: Case) -> None:
 
 @law()
 def independence(subject: Subject, case: Case) -> None:
-    """An image's rows are the same from tiles encoded one by one, and in any company and order."""
+    """An image's rows are the same from tiles encoded one by one, and in any company and order over steps."""
     runner, plans = subject.runner(), subject.plans(case)
     tiles = [tile for image in subject.tiles(case) for tile in image]
     alone = [runner.encode([tile])[0] for tile in tiles]
 
     # A stranger leads the batch, so that even a single tile has company.
     order = torch.randperm(len(tiles), generator=torch.Generator().manual_seed(len(tiles))).tolist()
-    _, *shuffled = runner.encode([255 - tiles[0], *(tiles[index] for index in order)])
+    batch = [255 - tiles[0], *(tiles[index] for index in order)]
+    _, *shuffled = [runner.encode(batch, part=Part(number, 3)) for number in (1, 2, 3)][-1]
     together = [shuffled[order.index(index)] for index in range(len(tiles))]
 
     def arranged(features: Sequence[Tensor]) -> list[Tensor]:
