@@ -19,6 +19,7 @@ from tilewise_kernels.llvm.functions import activated, as_units, halves, multipl
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _BLOCK = 96  # rows
+_NEAR = 384  # units ahead that a lone bunch fetches with AVX2. On Zen 3 that is a tenth faster than a whole panel.
 LINE = 16  # units in a cache line
 
 Sums: TypeAlias = list[list[Variable]]  # by row, then by register
@@ -243,6 +244,7 @@ def product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | 
                 top = (first + bunch) * tile.height
                 tile.copy(x + top * inputs, inputs, rows - top, copy + bunch * bunch_size)
 
+            lead = panel_size.where(count > 1, _NEAR) if compiler.has_avx2_registers() else panel_size
             start, length = _share(panels, parts, item % parts)
             for panel in (start + index for index in code.range(length)):
                 own, left = weights + panel * panel_size, panel * wide
@@ -253,7 +255,7 @@ def product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | 
                     for row in code.range(height):
                         for matrix in (out, residual):  # fetching from no address is harmless
                             (matrix + ((top + row) * outputs + left)).prefetch(level=2)
-                    ahead = own + (panel_size + panel_size * bunch // count)
+                    ahead = own + (lead + panel_size * bunch // count)
                     tile.multiply(copy + bunch * bunch_size, height, ahead, count)
 
                     for row in code.range(height):
