@@ -1,6 +1,6 @@
 """The operations that models are built from. Each picks its fastest path for the device it is given."""
 
-from tilewise_kernels.activations import ACTIVATIONS, gated_activation
+from tilewise_kernels.activations import ACTIVATIONS, finish, gated_activation
 from tilewise_kernels.cpu import has_fast_bfloat16
 from tilewise_kernels.cutoff import cutoff
 from tilewise_kernels.dispatch import agree, takes_triton
@@ -32,6 +32,7 @@ __all__ = [
     "compile_common",
     "cutoff",
     "decode_plan_size",
+    "finish",
     "gated_activation",
     "has_fast_bfloat16",
     "layer_norm",

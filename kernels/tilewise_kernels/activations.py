@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewise_kernels.dispatch import INTERPRETED, kernel
 from tilewise_kernels.llvm import compiler, rows
+from tilewise_kernels.llvm.functions import FUSED
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -25,6 +26,17 @@ def activate(x: Tensor, activation: str) -> Tensor:
     if (x.is_cuda or INTERPRETED) and (fused := kernel("activate", x.device, x.dtype, x.shape[-1], activation, False)):
         return fused(x, activation, False)
     return _FUNCTIONS[activation](x)
+
+
+def finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
+    """What a product that could not fuse them has left undone. Both tensors are [..., width]."""
+    if activation is None and residual is None:
+        return y
+    alike = residual is None or (residual.shape, residual.dtype) == (y.shape, y.dtype)
+    if compiler.takes(y) and alike and y.shape[-1] and (activation is None or activation in FUSED):
+        return rows.finish(y.contiguous(), activation, None if residual is None else residual.contiguous())
+    y = y if activation is None else activate(y, activation)
+    return y if residual is None else y + residual
 
 
 def gated_activation(x: Tensor, activation: str) -> Tensor:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewise_kernels import onednn
-from tilewise_kernels.activations import activate
+from tilewise_kernels.activations import finish
 from tilewise_kernels.llvm import dense, fixed
 from tilewise_kernels.llvm.functions import FUSED
 from tilewise_kernels.llvm.strassen import StrassenTile
@@ -59,6 +59,4 @@ def linear(x: Tensor, weight: PackedWeight, activation: str | None = None, resid
         return onednn.product(x, matrix, bias, onednn.POST_OPS[activation])
     else:
         y = onednn.product(x, matrix, bias)
-    if activation is not None:
-        return activate(y, activation)
-    return y if residual is None else y.add_(residual)
+    return finish(y, activation, residual)

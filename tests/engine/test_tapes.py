@@ -12,8 +12,8 @@ from tiny import greedy, mixed, prompt, run
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Its sizes need no padding, as a real model's do not."""
-    tower = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    """Its heads suit the compiled attention, as a real model's do. The tower's MLP needs padding."""
+    tower = {"hidden_size": 64, "intermediate_size": 132, "num_attention_heads": 4}
     return tiny.save(tmp_path_factory.mktemp("even"), tower=tower, hidden_size=192, intermediate_size=64)
 
 
@@ -61,11 +61,20 @@ def test_a_tile_in_halves_replays_each_and_gives_the_very_features_of_an_eager_w
     assert len(taped._shard.model.vision.tower.tapes._tapes) == 2
 
 
-def test_a_tape_serves_no_step_that_has_an_adapter(start, folder, tmp_path):
-    adapter, merged = tiny.save_adapter(folder, tmp_path)
-    llm = start(
-        model=folder, enable_lora=True, max_num_batched_tokens=3, max_num_batched_patches=16, mm_processor_cache_gb=0
+def test_each_adapter_has_tapes_of_its_own_until_it_is_evicted_and_a_mixed_step_has_none(start, folder, tmp_path):
+    (first, first_merged), (second, second_merged) = (
+        tiny.save_adapter(folder, tmp_path / str(seed), seed, modules_to_save=saved)
+        for seed, saved in enumerate([None, ["input_layernorm"]])
     )
-    base, adapted = (run(start(model=model, enforce_eager=True), mixed()[:2]) for model in (folder, merged))
-    for request, expected in ((None, base), (adapter, adapted), (None, base)):
-        tiny.assert_same(run(llm, [prompt((80, 80)), prompt()], lora_request=request), expected)
+    options = {"max_num_batched_tokens": 3, "max_num_batched_patches": 16, "mm_processor_cache_gb": 0}
+    llm = start(model=folder, device="cpu", enable_lora=True, max_loras=1, enable_prefix_caching=False, **options)
+    models = (folder, first_merged, second_merged)
+    base, *adapted = (run(start(model=model, enforce_eager=True), mixed()[:2]) for model in models)
+    taped = []
+    for request, expected in ((None, base), (first, adapted[0]), (second, adapted[1]), (None, base)):
+        tiny.assert_same(run(llm, mixed()[:2], lora_request=request), expected)
+        taped.append({adapter for adapter, _ in llm._engine._runner._shard._tapes._tapes._tapes})
+    if dense.serves(torch.float32):
+        assert [len(adapters) for adapters in taped] == [1, 2, 2, 2]
+        assert taped[1] != taped[2]
+    tiny.assert_same(run(llm, mixed()[:2], lora_request=[None, second]), [base[0], adapted[1][1]])

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
+import tilewise_kernels as kernels
 from tilewise.runner.adapter_weights import Update
-from tilewise_kernels.activations import activate
 
 
 class Adapters:
@@ -38,4 +38,4 @@ class _Adapted(nn.Module):
                 y = update(x, y)
             else:
                 y[rows] = update(x[rows], y[rows])
-        return activate(y, activation) if activation else y if residual is None else y + residual
+        return kernels.finish(y, activation, residual)

@@ -120,6 +120,8 @@ class Shard:
 
         if evicted:
             del self.adapters.updates[evicted]
+            if self._tapes:
+                self._tapes.forget(evicted)
         return next(filter(None, self._gather(self._attempt(load), lambda _: None)), None)
 
     def vision(self, adapter: bytes | None) -> VisionModel[Any]:
@@ -188,7 +190,8 @@ class Shard:
             return states
         paged = kernels.PagedBatch.build(self._cache, self._heads, batch.starts, batch.lengths, batch.tables)
         positions = upload(batch.positions, self.device)
-        if plain and self._tapes and (states := self._tapes.run(ids, positions, images, paged)) is not None:
+        tapes = self._tapes if len(set(batch.adapters)) == 1 else None
+        if tapes and (states := tapes.run(ids, positions, images, paged, batch.adapters[0])) is not None:
             return states
         with any_shape_attention(self.device):
             return self.model.decoder(ids, positions, images, self._cache, paged)

@@ -8,23 +8,30 @@ from torch import Tensor
 import tilewise_kernels as kernels
 from tilewise.layers.decoder import Decoder, ImageRows
 
-_MOST_TOKENS = 512  # beyond that, Python's part of a step is small
+_SIZES = [2**power for power in range(10)]  # of tokens; beyond them, Python's part of a step is small
 
 
 class DecoderTapes:
-    """A tape for each power of two serves the steps of up to that many tokens."""
+    """A tape serves the steps of up to its size whose tokens all have its adapter, or none."""
 
     def __init__(self, decoder: Decoder, cache: kernels.KVCache, heads: int) -> None:
         self._decoder, self._cache, self._heads = decoder, cache, heads
-        self._tapes = kernels.Tapes(_MOST_TOKENS.bit_length())
+        self._tapes = kernels.Tapes(2 * len(_SIZES))
 
-    def run(self, ids: Tensor, positions: Tensor, images: ImageRows | None, batch: kernels.PagedBatch) -> Tensor | None:
+    def run(
+        self, ids: Tensor, positions: Tensor, images: ImageRows | None, batch: kernels.PagedBatch, adapter: bytes | None
+    ) -> Tensor | None:
         """The decoder's states, or None if no tape can serve this step."""
         size = 1 << (len(ids) - 1).bit_length()
-        if size > _MOST_TOKENS or not batch.tensors or self._decoder.later_rows(images):
+        if size not in _SIZES or not batch.tensors or self._decoder.later_rows(images):
             return None
-        tape = self._tapes.get(size, partial(self._record, size, positions.shape[1]))
+        tape = self._tapes.get((adapter, size), partial(self._record, size, positions.shape[1]))
         return tape.replay(len(ids), _inputs(*self._decoder.embed(ids, positions, images), batch)) if tape else None
+
+    def forget(self, adapter: bytes) -> None:
+        """Its tapes would keep its weights."""
+        for size in _SIZES:
+            self._tapes.forget((adapter, size))
 
     def _record(self, size: int, axes: int) -> kernels.Tape:
         zeros = torch.zeros(size, axes, dtype=torch.int64, device="cpu")

@@ -58,6 +58,16 @@ def test_the_gate_is_transformers_activation_of_the_first_half(activation, rows)
     assert torch.equal(x, noise(rows, 38))
 
 
+@pytest.mark.parametrize("activation", [None, *kernels.ACTIVATIONS])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("added", [None, (9, 70), (70,)], ids=str)
+def test_finishing_applies_the_activation_and_then_adds_the_residual(activation, dtype, added):
+    y, residual = noise(70, 9, dtype=dtype).T, added and noise(*added, dtype=dtype)
+    exact = ACT2FN[activation or "linear"](y.double()) + (0 if residual is None else residual)
+    assert_rounded(kernels.finish(y, activation, residual), exact, dtype)
+    assert torch.equal(y, noise(70, 9, dtype=dtype).T)
+
+
 @quick
 @given(st.integers(0, 5), st.integers(1, 3), st.integers(1, 40), st.sampled_from([1.0, 1.19]), dtypes)
 def test_rotation_turns_the_two_halves_as_complex_numbers(rows, heads, half, scale, dtype):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tilewise_kernels.activations import ACTIVATIONS
+from tilewise_kernels.activations import ACTIVATIONS, finish
 from tilewise_kernels.llvm import compiler, dense
 from tilewise_kernels.llvm.compiler import Target
 from tilewise_kernels.quantized import (
@@ -15,7 +15,6 @@ from tilewise_kernels.quantized import (
     Coding,
     QuantizedMatrix,
     cpu,
-    finish,
     portable,
     prepare,
     to_int8,

@@ -8,7 +8,7 @@ import torch
 
 import tilewise_kernels as kernels
 from tilewise_kernels import quantized
-from tilewise_kernels.llvm import flash, rows
+from tilewise_kernels.llvm import compiler, flash, rows
 
 WEIGHT = torch.linspace(-2, 2, 64)
 
@@ -36,6 +36,31 @@ def test_a_tape_keeps_its_kernels_when_their_cache_lets_them_go():
     gc.collect()
     assert compiled()
     assert torch.equal(tape.replay(4, [x]), chain(x))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_kernel_that_gets_no_memory_raises_alone_and_on_a_tape(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+
+    @compiler.kernel
+    def greedy(code):
+        out, lengths = code.tensor(torch.float32), code.tensor(torch.int64)
+        for row in code.shared_range(code.rows):
+            with code.heap((lengths + row).load()) as memory:
+                memory.store(code.constant(7))
+                (out + row).store(memory.load())
+
+    def work(lengths):
+        out = WEIGHT.new_empty((2,))
+        greedy()(threads, 2, out.data_ptr(), lengths.data_ptr())
+        return out
+
+    modest, huge = torch.tensor([0, 5]), torch.tensor([5, 2**58])
+    tape = kernels.Tape(lambda: work(modest), [modest])
+    for run in (work, lambda lengths: tape.replay(2, [lengths])):
+        with pytest.raises(MemoryError, match="workspace"):
+            run(huge)
+        assert run(modest).tolist() == [7, 7]
 
 
 def test_a_long_tape_uses_its_memory_again_and_again():

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from tilewise_kernels.dispatch import INTERPRETED
-from tilewise_kernels.llvm.language import Code, Target
+from tilewise_kernels.llvm.language import NO_MEMORY, Code, Target
 
 P = ParamSpec("P")
 Call: TypeAlias = tuple["Kernel", tuple[int, ...]]
@@ -35,7 +35,7 @@ def target() -> Target:
 
 
 class Kernel:
-    """Call it with integers, and with tensors' `data_ptr()`. It checks nothing."""
+    """Call it with integers, and with tensors' `data_ptr()`. It checks none of them."""
 
     def __init__(self, code: Code) -> None:
         body = "\n".join([*code.reserved, *code.lines])
@@ -68,6 +68,13 @@ class Kernel:
             pool.GOMP_parallel(self.address, frame.buffer_info()[0], threads, 0)
         else:
             self._run(frame.buffer_info()[0])
+        check(frame[0])
+
+
+def check(counter: int) -> None:
+    """Of a kernel that has run."""
+    if counter >= NO_MEMORY:
+        raise MemoryError("a kernel could not allocate its workspace")
 
 
 @contextmanager

@@ -5,7 +5,9 @@ while this one is used, so a step takes the longer of the two and not their sum.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain, pairwise
 from typing import TypeAlias
 
@@ -16,7 +18,7 @@ from torch import Tensor
 from tilewise_kernels import cpu
 from tilewise_kernels.llvm import compiler
 from tilewise_kernels.llvm.functions import activated, as_units, halves, multiply_units, store_sum
-from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
+from tilewise_kernels.llvm.language import Code, Pointer, RowAt, Value, Variable
 
 _BLOCK = 96  # rows
 _NEAR = 384  # units ahead that a lone bunch fetches with AVX2. On Zen 3 that is a tenth faster than a whole panel.
@@ -84,10 +86,9 @@ class Tile:
         third = self.code.target.registers // 8
         return (1, third, 2 * third, 3 * third)
 
-    def copy(self, x: Pointer, stride: Value, rows: Value, bunch: Pointer) -> None:
-        """If there are too few rows, the last is repeated."""
+    def copy(self, row_at: RowAt, bunch: Pointer) -> None:
         for row in self.code.range(self.height):
-            self._copy_row(x + row.at_most(rows - 1) * stride, bunch + row * LINE)
+            self._copy_row(row_at(row), bunch + row * LINE)
 
     def begin(self, panel: Pointer, size: Value, room: Pointer) -> None:
         """The next bunches are for this panel, of so many units."""
@@ -181,9 +182,10 @@ class Product:
     ) -> None:
         (self._outputs, self._inputs), self._dtype, self._tile = weight.shape, dtype or weight.dtype, tile
         per_line = tile.inputs_per_line(weight)
-        self._lines, self._padding = -(-self._inputs // per_line), -self._inputs % per_line
+        self._lines, padding = -(-self._inputs // per_line), -self._inputs % per_line
+        self._padded = self._inputs + padding
         spare = -self._outputs % (tile.abreast * 2 * compiler.target().lanes)
-        padded = F.pad(weight, (0, self._padding, 0, spare)) if self._padding or spare else weight.contiguous()
+        padded = F.pad(weight, (0, padding, 0, spare)) if padding or spare else weight.contiguous()
         self._panels = tile.panels(padded, None if scales is None else F.pad(scales.float(), (0, 0, 0, spare)))
         self._bias = F.pad((weight.new_zeros(len(weight)) if bias is None else bias.detach()).float(), (0, spare))
         self.nbytes = self._panels.nbytes + self._bias.nbytes
@@ -196,7 +198,7 @@ class Product:
         out = x.new_empty((*leading, self._outputs))
         if residual is not None and (residual.shape != out.shape or residual.dtype != out.dtype):
             return self(x, activation, None) + residual
-        x = (F.pad(x, (0, self._padding)) if self._padding else x).contiguous()
+        x = x.contiguous()
         added = None if residual is None else residual.contiguous()
         rows = math.prod(leading)
         threads = compiler.threads_for(rows * inputs * self._outputs // 4)
@@ -208,7 +210,7 @@ class Product:
             *(x.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
             *(self._panels.data_ptr(), self._bias.data_ptr()),
             *(blocks, threads // math.gcd(blocks, threads), self._lines, self._panels.shape[1]),
-            *(inputs + self._padding, self._outputs),
+            *(inputs, self._padded, self._outputs),
         )
         return out
 
@@ -230,19 +232,18 @@ def _blocks(rows: int, threads: int, most: int) -> int:
 def product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | None) -> None:
     x, out, residual = (code.tensor(dtype) for _ in range(3))
     weights, bias = code.tensor(torch.float32), code.tensor(torch.float32)
-    blocks, parts, lines, units, inputs, outputs = (code.integer() for _ in range(6))
+    blocks, parts, lines, units, inputs, padded, outputs = (code.integer() for _ in range(7))
     rows, tile = code.rows, kind(code, dtype, lines)
     wide = tile.abreast * tile.width
     panels, bunches = (outputs + wide - 1) // wide, (rows + tile.height - 1) // tile.height
     bunch_size, panel_size = tile.bunch_size(), units * wide
     block_size, edge = (bunches + blocks - 1) // blocks * bunch_size, code.buffer(wide)
 
-    with code.heap(block_size + tile.room()) as copy:
+    with code.heap(block_size + tile.room()) as copy, _rows_in_whole_lines(x, rows, inputs, padded) as row_at:
         for item in code.shared_range(blocks * parts):
             first, count = _share(bunches, blocks, item // parts)
             for bunch in code.range(count):
-                top = (first + bunch) * tile.height
-                tile.copy(x + top * inputs, inputs, rows - top, copy + bunch * bunch_size)
+                tile.copy(partial(row_at, (first + bunch) * tile.height), copy + bunch * bunch_size)
 
             lead = panel_size.where(count > 1, _NEAR) if compiler.has_avx2_registers() else panel_size
             start, length = _share(panels, parts, item % parts)
@@ -267,6 +268,26 @@ def product(code: Code, kind: type[Tile], dtype: torch.dtype, activation: str | 
                             edge.store(y)
                             for column in code.range(width):
                                 store_sum((edge + column).load(), residual, out, place + column)
+
+
+@contextmanager
+def _rows_in_whole_lines(
+    x: Pointer, rows: Value, inputs: Value, padded: Value
+) -> Iterator[Callable[[Value, Value], Pointer]]:
+    """Gives a row by a bunch's top and a place in it, until the next is asked for. The last stands for any beyond."""
+    code = rows.code
+    with code.heap(padded) as room:
+        spare = room.view(x.dtype)
+        for column in code.range(padded - inputs):
+            (spare + inputs + column).store(code.constant(0))
+
+        def row_at(top: Value, row: Value) -> Pointer:
+            own = x + (top + row).at_most(rows - 1) * inputs
+            with code.when(inputs < padded):
+                spare.copy_from(own, inputs)
+            return Pointer(spare.address.where(inputs < padded, own.address), x.dtype)
+
+        yield row_at
 
 
 def _share(total: Value, parts: Value, index: Value) -> tuple[Value, Value]:

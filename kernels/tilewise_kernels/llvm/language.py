@@ -10,6 +10,8 @@ import torch
 
 Operand: TypeAlias = "Value | float"
 
+NO_MEMORY = 2**62  # in the threads' counter, where it also ends their loop
+
 _STORED = {
     torch.float32: "float",
     torch.bfloat16: "i16",
@@ -152,6 +154,9 @@ class Pointer:
         value = value.rounded() if self.dtype == torch.bfloat16 else value
         self.address.code.lines.append(f"store {value}, {self.address}, align 1")
 
+    def copy_from(self, source: "Pointer", count: Value) -> None:
+        self.address.code.call(self.address, "memcpy", self.address, source.address, count * self.dtype.itemsize)
+
     def given(self) -> Value:
         """Whether it is not null."""
         return self.address.code.emit("i1", 0, f"icmp ne {self.address}, null")
@@ -160,6 +165,9 @@ class Pointer:
         code = self.address.code
         code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         code.lines.append(f"call void @llvm.prefetch.p0({self.address}, i32 0, i32 {4 - level}, i32 1)")
+
+
+RowAt: TypeAlias = Callable[[Value], Pointer]
 
 
 class Variable:
@@ -235,12 +243,16 @@ class Code:
 
     @contextmanager
     def heap(self, length: Value) -> Iterator[Pointer]:
-        """float32 memory of the thread's own, too large for its stack."""
+        """float32 memory of the thread's own, too large for its stack. If there is none, all threads give up."""
         line = self.constant(64, "i64")
-        memory = Pointer(self.call(self._frame.address, "aligned_alloc", line, (length + 15) // 16 * 64), torch.float32)
-        yield memory
-        self.declarations.add("declare void @free(ptr)")
-        self.lines.append(f"call void @free({memory.address})")
+        size = (length // 16 + 1) * 64
+        memory = Pointer(self.call(self._frame.address, "aligned_alloc", line, size), torch.float32)
+        with self.when(memory.given().equals(0)):
+            self.emit("i64", 0, f"atomicrmw or {self._frame.address}, i64 {NO_MEMORY} monotonic")
+        with self.when(memory.given()):
+            yield memory
+            self.declarations.add("declare void @free(ptr)")
+            self.lines.append(f"call void @free({memory.address})")
 
     def range(self, stop: "Value | int", step: int = 1) -> Iterator[Value]:
         """A loop at run time. The Python loop over it has one turn."""

@@ -8,18 +8,15 @@ overflows. So scores become weights while still in registers, and a greater peak
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import TypeAlias
 
 import torch
 
 from tilewise_kernels.llvm.functions import as_units, exp2, multiply_units, per_unit, transpose
-from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
+from tilewise_kernels.llvm.language import Code, Pointer, RowAt, Value, Variable
 
 CHUNK = 64  # keys whose scores are held at once
 ROWS = 4  # keys, or columns of values, in one tile of registers
 HEAVIEST = 24  # a chunk's weights may add up to two to this power, relative to the peak's
-
-RowAt: TypeAlias = Callable[[Value], Pointer]
 
 
 class Queries:

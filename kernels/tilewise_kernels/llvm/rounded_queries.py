@@ -15,8 +15,8 @@ import torch
 
 from tilewise_kernels.llvm.compiler import has_vnni
 from tilewise_kernels.llvm.functions import add_pairs, add_quads, exp2, levels, magnitudes
-from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
-from tilewise_kernels.llvm.queries import CHUNK, HEAVIEST, ROWS, Queries, RowAt
+from tilewise_kernels.llvm.language import Code, Pointer, RowAt, Value, Variable
+from tilewise_kernels.llvm.queries import CHUNK, HEAVIEST, ROWS, Queries
 
 
 class _Levels(NamedTuple):

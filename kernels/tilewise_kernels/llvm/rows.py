@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise_kernels.llvm.compiler import kernel, threads_for
-from tilewise_kernels.llvm.functions import activated
+from tilewise_kernels.llvm.functions import activated, store_sum
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
 _STRIDE = 64  # values in one turn of a loop
@@ -28,6 +28,14 @@ def gated_silu(x: Tensor) -> Tensor:  # contiguous [rows, 2 * width] -> [rows, w
     rows, both = x.shape
     out = x.new_empty((rows, both // 2))
     _gated_silu(x.dtype, both // 2)(threads_for(rows * both), rows, x.data_ptr(), out.data_ptr())
+    return out
+
+
+def finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:  # contiguous [..., width]
+    """`activation` is one of `FUSED`, or None."""
+    out, size, width = torch.empty_like(y), y.numel(), y.shape[-1]
+    added = 0 if residual is None else residual.data_ptr()
+    _finish(y.dtype, width, activation)(threads_for(size), size // width, y.data_ptr(), added, out.data_ptr())
     return out
 
 
@@ -90,6 +98,14 @@ def _gated_silu(code: Code, dtype: torch.dtype, width: int) -> None:
         for column, length in _columns(code, width):
             gate, up = ((x + (row * 2 + half) * width + column).load(length) for half in range(2))
             (out + row * width + column).store(activated(gate, "silu", torch.float32) * up)
+
+
+@kernel
+def _finish(code: Code, dtype: torch.dtype, width: int, activation: str | None) -> None:
+    y, residual, out = (code.tensor(dtype) for _ in range(3))
+    for start in (row * width for row in _shared_rows(code)):
+        for column, length in _columns(code, width):
+            store_sum(activated((y + start + column).load(length), activation, dtype), residual, out, start + column)
 
 
 @kernel

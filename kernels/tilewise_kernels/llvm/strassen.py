@@ -12,7 +12,7 @@ import torch
 
 from tilewise_kernels.llvm.dense import LINE, Tile
 from tilewise_kernels.llvm.fixed import FixedTile, pairs, takes_identity
-from tilewise_kernels.llvm.language import Code, Pointer, Value
+from tilewise_kernels.llvm.language import Code, Pointer, RowAt, Value
 from tilewise_kernels.llvm.spans import spans
 
 _FEWEST = 60  # rows that repay summing the weights
@@ -53,8 +53,8 @@ class StrassenTile(FixedTile):
     def room(self) -> Value:
         return self.lines * (_PRODUCTS * _STEPS * self.width)
 
-    def copy(self, x: Pointer, stride: Value, rows: Value, bunch: Pointer) -> None:
-        super().copy(x, stride, rows, bunch)
+    def copy(self, row_at: RowAt, bunch: Pointer) -> None:
+        super().copy(row_at, bunch)
         for _, first, count in spans(self.lines, self.span):
             for row in self.code.range(_ROWS):
                 lefts = [self._left(bunch, index, first, count) + row * count * _STEPS for index in range(_PRODUCTS)]

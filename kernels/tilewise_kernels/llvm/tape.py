@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tilewise_kernels.llvm.compiler import barrier, kernel, recording
+from tilewise_kernels.llvm.compiler import barrier, check, kernel, recording
 from tilewise_kernels.llvm.language import Code
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,7 @@ class Tape:
         for uses, each in zip(self._uses, inputs, strict=True):
             frames[uses] = each.data_ptr()
         _replay()(torch.get_num_threads(), len(frames), frames.ctypes.data, barrier())
+        check(frames[:, 0].max(initial=0))
         return self._result[:rows]
 
 
@@ -82,6 +83,10 @@ class Tapes:
         if full:
             del self._tapes[rarest]
         return self._tapes[key]
+
+    def forget(self, key: Hashable) -> None:
+        self._tapes.pop(key, None)
+        self._met.pop(key, None)
 
     def _count(self, key: Hashable) -> float:
         return self._met.get(key, 0)

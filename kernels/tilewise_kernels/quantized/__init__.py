@@ -8,9 +8,9 @@ from torch import Tensor
 from tilewise_kernels.llvm.compiler import has_vnni, multiplies_bytes
 from tilewise_kernels.quantized import portable, shorts
 from tilewise_kernels.quantized.cpu import CpuProduct
-from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, MIXED, Coding, Product, QuantizedMatrix, finish
+from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, MIXED, Coding, Product, QuantizedMatrix
 
-__all__ = ["FLOAT8", "INT4", "INT8", "Coding", "Product", "QuantizedMatrix", "finish", "prepare", "to_int8"]
+__all__ = ["FLOAT8", "INT4", "INT8", "Coding", "Product", "QuantizedMatrix", "prepare", "to_int8"]
 
 
 def prepare(matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Product:

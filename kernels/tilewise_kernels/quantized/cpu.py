@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewise_kernels.activations import finish
 from tilewise_kernels.llvm import dense, fixed
 from tilewise_kernels.llvm.compiler import DTYPES, Kernel, has_vnni, target, threads_for
 from tilewise_kernels.llvm.functions import FUSED
 from tilewise_kernels.quantized import rounded, shorts, tiled
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs
-from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, finish, signed_levels
+from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, signed_levels
 
 
 class CpuProduct:

@@ -8,8 +8,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tilewise_kernels.activations import activate
-
 
 class Product(Protocol):
     """A prepared layer. It takes and gives what `tilewise_kernels.linear` does."""
@@ -125,9 +123,3 @@ def mix(rows: Tensor) -> Tensor:
 def _table(levels: tuple[float, ...], device: torch.device) -> Tensor:
     """Kept, because a captured graph cannot copy from the host."""
     return torch.tensor(levels, device=device)
-
-
-def finish(y: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
-    if activation is not None:
-        y = activate(y, activation)
-    return y if residual is None else y + residual

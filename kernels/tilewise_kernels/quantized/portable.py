@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewise_kernels.activations import finish
 from tilewise_kernels.dispatch import kernel, takes_triton
-from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, Coding, QuantizedMatrix, finish, signed_levels
+from tilewise_kernels.quantized.matrix import FLOAT8, INT4, INT8, Coding, QuantizedMatrix, signed_levels
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import tilewise_kernels as kernels
-from tilewise_kernels.quantized import Product, QuantizedMatrix, finish, prepare
+from tilewise_kernels.quantized import Product, QuantizedMatrix, prepare
 
 Part: TypeAlias = QuantizedMatrix | Tensor
 
@@ -30,7 +30,7 @@ class QuantizedLinear(nn.Module):
     def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         if len(self._products) == 1:
             return self._products[0](x, activation, residual)
-        return finish(torch.cat([product(x) for product in self._products], dim=-1), activation, residual)
+        return kernels.finish(torch.cat([product(x) for product in self._products], dim=-1), activation, residual)
 
 
 class _Dense:
