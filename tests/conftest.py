@@ -19,8 +19,9 @@ def start(tiny_folder):
 
 @pytest.fixture(scope="session")
 def plain(start):
-    """One request at a time, with no cache and no guessing: what every other way of running must equal."""
-    return start(enable_prefix_caching=False, mm_processor_cache_gb=0, max_num_seqs=1, num_speculative_tokens=0)
+    """One request at a time, with no cache, tape or guessing: what every other way of running must equal."""
+    no_caches = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+    return start(max_num_seqs=1, num_speculative_tokens=0, enforce_eager=True, **no_caches)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """Tiles that are encoded over several steps."""
 
+import weakref
 from concurrent.futures import Future
+from dataclasses import replace
 from itertools import groupby
 
 import pytest
@@ -85,6 +87,22 @@ def test_an_aborted_tile_stops_within_a_step_and_leaves_nothing_in_the_next(llm,
     result = finish(llm)["other"]
     assert calls.count("layer") == 2 + LAYERS
     assert_same([result], run(llm, [other]))
+
+
+def test_an_aborted_tile_is_freed_though_no_other_follows(llm):
+    add(llm, "aborted", prompt((40, 40), **ONE_TILE))
+    llm._engine.step()
+    begun = weakref.ref(llm._engine._runner._shard._encoding)
+    llm._engine.abort("aborted")
+    finish(llm)
+    assert begun() is None
+
+
+def test_every_step_of_a_tile_runs_a_layer_however_small_the_budget(llm, calls):
+    llm._engine.limits = replace(llm._engine.limits, patches_while_streaming=1)
+    add(llm, "tile", prompt((40, 40), **ONE_TILE), greedy(1))
+    finish(llm)
+    assert llm.stats().steps == calls.count("layer") == LAYERS
 
 
 @pytest.mark.parametrize("adapted", ["the stream", "the tile"])

@@ -84,7 +84,7 @@ def test_a_late_fault_is_raised_with_the_finished_outputs(fresh, plain):
         (SmolVLMProcessor, "tiles", lambda image, plan: image.size == (13, 13)),
         (SmolVLMVision, "encode", lambda tiles: any(tile.max() == -1 for tile in tiles)),
         (SmolVLMVision, "arrange", lambda features, plan: len(plan.tiles) == 1),
-        (Decoder, "forward", lambda ids, *rest: (ids == 0).any()),
+        (Decoder, "embed", lambda ids, *rest: (ids == 0).any() and ids.any()),  # a tape is recorded on zeros alone
     ],
     ids=["plan", "positions", "tiles", "encode", "arrange", "decoder"],
 )

@@ -17,6 +17,7 @@ from tilewise.engine.scheduler import Scheduler
 from tilewise.engine.sequence import Sequence, Span
 from tilewise.engine.stats import Stats
 from tilewise.intake.planning import PlannedImage, Scope
+from tilewise.runner.encoding import WHOLE
 
 ROW = 9
 BROKEN = 7
@@ -33,10 +34,12 @@ class Processor:
 
 
 class Runner:
+    most_parts = 3
+
     def __init__(self):
         self.encoded, self.begun = [], None
 
-    def encode(self, pixels, adapter, part):
+    def encode(self, pixels, adapter=None, part=WHOLE):
         tiles = [tile.shape[1] for tile in pixels]
         begun, self.begun = self.begun, None
         if part.number > 1 and begun != (tiles, part.number - 1, part.of):

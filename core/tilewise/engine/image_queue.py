@@ -163,6 +163,8 @@ class ImageQueue:
             batch, self._part = self._batch, Part(self._part.number + 1, self._part.of)
         else:
             batch, self._part = self._begin(missing.values(), pace)
+        if self._batch and not batch:
+            self._runner.encode([])  # which frees what was begun
         self._batch, self.encoded = [], bool(batch)
 
         def run(tiles: list[_Tile]) -> None:
@@ -183,7 +185,7 @@ class ImageQueue:
                     job.error = error
 
     def _begin(self, tiles: Iterable[_Tile], pace: int | None) -> tuple[list[_Tile], Part]:
-        """A small tile never overtakes a large one."""
+        """A small tile never overtakes a large one. A batch in parts has one adapter, so it is one call."""
         batch: list[_Tile] = []
         patches = 0
         for tile in tiles:
@@ -191,7 +193,7 @@ class ImageQueue:
                 break
             batch.append(tile)
             patches += tile.patches
-        return batch, Part(1, -(-patches // pace)) if pace else WHOLE
+        return batch, Part(1, min(-(-patches // pace), self._runner.most_parts)) if pace else WHOLE
 
     def _finish(self, job: _Job, make_rows: Callable[[], Tensor]) -> None:
         try:

@@ -23,9 +23,9 @@ class _Paused(BaseException):
 
 
 class Encoding:
-    """A plugin knows nothing of parts.
+    """A plugin needs no code for parts, so long as its `encode` has no side effects.
 
-    Its `encode` is left once its tower has begun. In the last part it is called anew, and the tower goes on from where
+    That is left once its tower has begun. In the last part it is called anew, and the tower goes on from where
     it stands. A plugin that runs no `ViT` does all its work in the first part.
     """
 

@@ -41,6 +41,7 @@ class Runner:
             raise
         self.dtype, self.block_bytes = self._shard.dtype, self._shard.block_bytes(args.block_size)
         self.weight_bytes, self.graph_bytes = self._shard.weight_bytes, self._shard.graph_bytes
+        self.most_parts = self._shard.most_parts  # that an encoding has work for
         self._max_adapters = args.max_loras
         self._adapters: OrderedDict[bytes, None] = OrderedDict()  # loaded, least recently used first
         self._unfit: LRUCache[bytes, str] = LRUCache(256)  # why an adapter cannot load, so that it is read only once

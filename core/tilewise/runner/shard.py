@@ -76,6 +76,7 @@ class Shard:
         self._towers = [module for module in self.model.vision.modules() if isinstance(module, ViT)]
         self._tower_tapes = {tower: kernels.Tapes(3) for tower in self._towers if taped}  # a whole run, and its halves
         self._encoding: Encoding | None = None
+        self.most_parts = max([1, *(tower.config.layers for tower in self._towers)])
         self._decodes_by_tape = taped and group.count == 1
         self._tapes: DecoderTapes | None = None
 

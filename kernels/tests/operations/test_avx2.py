@@ -63,20 +63,27 @@ def test_a_product_with_bfloat16_inputs_adds_little_to_the_error_of_rounding_its
     assert torch.cat([layer(rows, None, None) for rows in x.split([1, 2, 4, 5, 191])]).equal(got)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(60, 1, 1), (61, 2400, 48), (203, 1152, 70), (700, 96, 33)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(9, 1, 1), (61, 2400, 48), (203, 1152, 70), (700, 96, 33)])
+@pytest.mark.parametrize("tile", [StrassenTile, WideningStrassenTile])
 @pytest.mark.parametrize("extreme", [False, True], ids=["noise", "sums that wrap"])
-def test_strassens_product_has_the_bits_of_the_plain_one(rows, inputs, outputs, extreme):
+def test_strassens_product_has_the_bits_of_the_plain_one(rows, inputs, outputs, tile, extreme, monkeypatch):
     x, weight = noise(rows, inputs) * noise(rows, 1, seed=2).mul(5).exp(), noise(outputs, inputs, seed=1)
     if extreme:  # the greatest levels in both halves of a line, or the greatest norms
-        x, weight = (
-            each.sign() * (torch.arange(inputs) % 16 == 0) * (torch.arange(inputs) < 128) for each in (x, weight)
-        )
+        few = (torch.arange(inputs) % 16 == 0) & (torch.arange(inputs) < 128)
+        x, weight = x.sign() * few, weight.sign() * few
         x[::5], weight[::3] = 1, -1
     x[7, 0] = math.nan
-    assert StrassenTile.for_rows(rows) is StrassenTile
+    matrix = to_int8(weight, CPU, round_inputs=False)
+    stored, scales = (weight.bfloat16(), None) if tile is StrassenTile else (matrix.codes, matrix.scales)
+    monkeypatch.setattr(tile, "for_share", lambda *_: tile)
+    layers = (dense.Product(stored, weight[:, 0], each, torch.bfloat16, scales) for each in (tile, tile.plain))
     arguments = x.bfloat16(), None, noise(rows, outputs, seed=3).bfloat16()
-    layers = (dense.Product(weight.bfloat16(), weight[:, 0], tile) for tile in (StrassenTile, fixed.FixedTile))
     torch.testing.assert_close(*(layer(*arguments) for layer in layers), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_layer_without_inputs_gives_its_bias():
+    bias = noise(4).bfloat16()
+    assert kernels.linear(bias.new_ones(2, 0), kernels.pack_weight(bias.new_ones(4, 0), bias)).equal(bias.expand(2, 4))
 
 
 @pytest.mark.parametrize("inputs", [64, 768])

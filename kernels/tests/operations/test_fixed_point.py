@@ -79,7 +79,7 @@ def test_it_is_used_only_where_it_is_fast(many_rows, zen, used, monkeypatch):
 
 def test_the_kernels_compiled_ahead_are_those_that_a_tower_and_a_decoder_call():
     kernels.compile_common(torch.bfloat16)
-    compiled, weight = dense.product.cache_info().misses, noise(32, 64)
+    compiled, weight = dense.product.cache_info().misses, noise(2048, 64)
     for rows, activation in [(1, None), (576, None), (576, "gelu_pytorch_tanh")]:
         kernels.linear(noise(rows, 64), kernels.pack_weight(weight, None, many_rows=rows > 1), activation)
     assert dense.product.cache_info().misses == compiled

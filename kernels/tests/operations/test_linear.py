@@ -1,4 +1,3 @@
-import math
 import weakref
 from functools import cache
 from unittest.mock import patch
@@ -141,5 +140,5 @@ def test_bfloat16_counts_as_fast_where_it_is_native_or_has_the_kernels_of_avx2(f
 @pytest.mark.parametrize("threads", [1, 2, 8, 12, 16, 32, 64])
 @pytest.mark.parametrize("most", [96, 1024])
 def test_few_threads_copy_the_same_rows_of_a_tile(threads, most):
-    blocks = dense._blocks(1024, threads, most)
-    assert threads // math.gcd(blocks, threads) <= max(1, threads // 16)
+    _, parts = dense._cut(1024, threads, most)
+    assert parts <= max(1, threads // 16)

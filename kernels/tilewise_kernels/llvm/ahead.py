@@ -10,13 +10,10 @@ def compile_common(dtype: torch.dtype) -> None:
     """It runs no operation of torch's, so any thread may call it."""
     if dense.serves(dtype):
         plain = dense.tile_for(torch.bfloat16, dtype)  # as most checkpoints' weights are
-        decoder = tower = plain
+        decoder = fixed.FixedTile if fixed.pays(dtype, many_rows=False) else plain
+        tower = StrassenTile.for_share(rows=512, inputs=1024, outputs=1024) if fixed.pays(dtype) else plain
         if fixed.pays(dtype):
             fixed.round_weights()
-            decoder, tower = (
-                fixed.FixedTile if fixed.pays(dtype, many_rows=False) else plain,
-                StrassenTile.for_rows(2**10),
-            )
         for tile, activation in ((plain, None), (decoder, None), (tower, None), (tower, "gelu_pytorch_tanh")):
             dense.product(tile, dtype, activation)
     resample.across()

@@ -56,8 +56,8 @@ class Tile:
         self.sums = code.buffer(self.height * self.abreast * self.width)
 
     @classmethod
-    def for_rows(cls, rows: int) -> "type[Tile]":
-        """The fastest of those that give the same bits from the same panels."""
+    def for_share(cls, rows: int, inputs: int, outputs: int) -> "type[Tile]":
+        """The fastest for one thread's share of a product, of those that give the same bits from the same panels."""
         return cls
 
     @classmethod
@@ -202,14 +202,15 @@ class Product:
         added = None if residual is None else residual.contiguous()
         rows = math.prod(leading)
         threads = compiler.threads_for(rows * inputs * self._outputs // 4)
-        tile = self._tile.for_rows(rows)
-        blocks = _blocks(rows, threads, tile.block(self._lines))
+        blocks, parts = _cut(rows, threads, _BLOCK)
+        tile = self._tile.for_share(rows // blocks, inputs, self._outputs // parts)
+        blocks, parts = _cut(rows, threads, tile.block(self._lines))
         product(tile, self._dtype, activation)(
             threads,
             rows,
             *(x.data_ptr(), out.data_ptr(), 0 if added is None else added.data_ptr()),
             *(self._panels.data_ptr(), self._bias.data_ptr()),
-            *(blocks, threads // math.gcd(blocks, threads), self._lines, self._panels.shape[1]),
+            *(blocks, parts, self._lines, self._panels.shape[1]),
             *(inputs, self._padded, self._outputs),
         )
         return out
@@ -219,13 +220,14 @@ def by_panel(values: Tensor) -> Tensor:  # [outputs, any] -> [panels, any, outpu
     return values.unflatten(0, (-1, 2 * compiler.target().lanes)).transpose(1, 2).contiguous()
 
 
-def _blocks(rows: int, threads: int, most: int) -> int:
-    """Every block reads all the weights, and every thread that has a part of it copies all its rows."""
+def _cut(rows: int, threads: int, most: int) -> tuple[int, int]:
+    """Into blocks of rows and parts of the outputs. Each block reads all the weights, and each part copies its rows."""
     if rows <= 2 * _BLOCK:
-        return 1
+        return 1, threads
     fewest = max(-(-rows // most), min(threads, rows // _BLOCK))
     even = (blocks for blocks in range(fewest, 2 * fewest) if blocks % threads == 0 or threads % blocks == 0)
-    return next(even, fewest)
+    blocks = next(even, fewest)
+    return blocks, threads // math.gcd(blocks, threads)
 
 
 @compiler.kernel

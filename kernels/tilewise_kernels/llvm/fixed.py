@@ -38,7 +38,7 @@ def takes_identity() -> bool:
 def suits(weight: Tensor) -> bool:
     """A huge input makes its span's levels coarse. That shows only if the layer all but ignores that input."""
     strengths = weight.abs().mean(0)
-    return bool(strengths.min() * _WEAKEST >= strengths.mean())
+    return bool((strengths * _WEAKEST >= strengths.mean()).all())
 
 
 class FixedTile(IntegerTile):

@@ -15,9 +15,10 @@ from tilewise_kernels.llvm.fixed import FixedTile, pairs, takes_identity
 from tilewise_kernels.llvm.language import Code, Pointer, RowAt, Value
 from tilewise_kernels.llvm.spans import spans
 
-_FEWEST = 60  # rows that repay summing the weights
+_LEAST_ROWS, _LEAST_OUTPUTS = 65, 256  # that repay summing the weights, and the inputs
+_MOST_INPUTS = 4096  # beyond them, the sums leave the cache
 _ROWS, _STEPS = 6, LINE // 2  # of a quarter, in one line
-_CACHED = 3 * 2**20  # bytes of a block, about a core's share of the last cache
+_CACHED = 3 * 2**20  # bytes of a block's sums, about a core's share of the last cache
 
 # Each tuple is a sum, in which a negative term is subtracted. Quarters count from 1 in reading order.
 _LEFT = [(1, 4), (3, 4), (1,), (4,), (1, 2), (3, -1), (2, -4)]
@@ -37,8 +38,9 @@ class StrassenTile(FixedTile):
         self._products = code.buffer(_PRODUCTS * _ROWS * self.width, torch.int32)
 
     @classmethod
-    def for_rows(cls, rows: int) -> type[Tile]:
-        return cls.plain if rows < _FEWEST or takes_identity() else cls
+    def for_share(cls, rows: int, inputs: int, outputs: int) -> type[Tile]:
+        pays = rows >= _LEAST_ROWS and outputs >= _LEAST_OUTPUTS and inputs <= _MOST_INPUTS
+        return cls if pays and not takes_identity() else cls.plain
 
     @classmethod
     def block(cls, lines: int) -> int:
