@@ -28,8 +28,8 @@ def _decode(code: Code, dtype: torch.dtype, heads: int, block_size: int, kv_head
     q, keys, values, out = (code.tensor(dtype) for _ in range(4))
     tokens, tables = code.tensor(torch.int64), code.tensor(torch.int64)
     count = tokens.load()
-    # As many heads of a group go together as have room in half the registers, and they read each key once.
-    group, room = heads // kv_heads, code.target.lanes * code.target.registers // 2
+    # Heads of a group go together, and read each key once. AVX-512 holds their sums; AVX2 gains though they spill.
+    group, room = heads // kv_heads, 256
     together = max(size for size in range(1, group + 1) if group % size == 0 and (size == 1 or size * head_dim <= room))
     queries = [_Head(code, dtype, block_size, head_dim) for _ in range(together)]
 
