@@ -1,7 +1,6 @@
 """Tiles that are encoded over several steps."""
 
 import weakref
-from concurrent.futures import Future
 from dataclasses import replace
 from itertools import groupby
 
@@ -10,6 +9,7 @@ import torch
 
 import tiny
 from tilewise import RequestError, RequestOutputKind
+from tilewise.engine.profiling import _AtOnce
 from tilewise.layers import vit
 from tilewise.runner.encoding import Part
 from tilewise.runner.runner import Runner
@@ -30,13 +30,7 @@ def llm(start, folder, monkeypatch):
     """While a request streams, a step takes 6 patches. Images are cut at once."""
     options = {"max_num_batched_patches": 12, "mm_processor_cache_gb": 0, "enable_prefix_caching": False}
     llm = start(model=folder, device="cpu", num_speculative_tokens=0, enable_lora=True, enforce_eager=True, **options)
-
-    def submit(function, *arguments):
-        future = Future()
-        future.set_result(function(*arguments))
-        return future
-
-    monkeypatch.setattr(llm._engine._workers, "submit", submit)
+    monkeypatch.setattr(llm._engine._workers, "submit", _AtOnce().submit)
     return llm
 
 

@@ -112,7 +112,7 @@ class Tile:
         sums = self._start([self.code.constant(0)] * rows)
         for line in self.code.range(self.lines):
             self._add_line(sums, line)
-        self._finish(sums)
+        self._store(sums, self.sums)
 
     def _start(self, initial: list[Value]) -> Sums:
         return [[Variable(value.repeat(self.lanes)) for _ in range(2)] for value in initial]
@@ -136,9 +136,9 @@ class Tile:
     def _add_product(self, total: Value, weights: Value, unit: Value) -> Value:
         return multiply_units(total, weights, unit, self.dtype)
 
-    def _finish(self, sums: Sums) -> None:
+    def _store(self, sums: Sums, target: Pointer) -> None:
         for index, total in enumerate(chain.from_iterable(sums)):
-            (self.sums + index * self.lanes).store(total.get())
+            (target + index * self.lanes).store(total.get())
 
     def _prefetch(self, registers: Value) -> None:
         """Keeps pace with so many registers of this panel."""

@@ -26,7 +26,7 @@ class IntegerTile(Tile, ABC):
                 (self._notes(target, index) + note).store(value)
 
     def _multiply(self, rows: int) -> None:
-        self._finish(self._start([self.code.constant(0)] * rows))
+        self._store(self._start([self.code.constant(0)] * rows), self.sums)
         for index, first, count in spans(self.lines, self.span):
             notes = [self._notes(self._bunch, index) + row * LINE for row in range(rows)]
             sums = self._start([(own + START).view(torch.int32).load() for own in notes])

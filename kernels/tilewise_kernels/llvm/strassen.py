@@ -6,7 +6,7 @@ exact, whatever the scales of the rows that are summed, so the result has the bi
 Here a bunch of twice the plain height meets two panels, and the inputs are halved within each line.
 """
 
-from itertools import chain, product
+from itertools import product
 
 import torch
 
@@ -102,8 +102,7 @@ class StrassenTile(FixedTile):
                 own = right + even * self.width + odd * self.width
                 weights = [(own + at).load(self.lanes) for at in (0, self.lanes)]
                 self._add_products(sums, weights, (row + even + odd for row in rows))
-        for at, total in enumerate(chain.from_iterable(sums)):
-            (self._products + index * (_ROWS * self.width) + at * self.lanes).store(total.get())
+        self._store(sums, self._products + index * (_ROWS * self.width))
 
     def _add_quarters(self, span: Value, row: Value, at: int) -> None:
         """One register of each, from a span's products."""
