@@ -11,7 +11,7 @@ import tilewise_kernels as kernels
 from tilewise_kernels.llvm import compiler, dense, fixed, flash
 from tilewise_kernels.llvm.rounded_queries import FixedQueries
 from tilewise_kernels.llvm.strassen import StrassenTile
-from tilewise_kernels.quantized import QuantizedMatrix, prepare, to_int8
+from tilewise_kernels.quantized import INT4, Coding, QuantizedMatrix, prepare, to_int8
 from tilewise_kernels.quantized.rounded import WideningStrassenTile
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
@@ -79,6 +79,68 @@ def test_strassens_product_has_the_bits_of_the_plain_one(rows, inputs, outputs, 
     layers = (dense.Product(stored, weight[:, 0], each, torch.bfloat16, scales) for each in (tile, tile.plain))
     arguments = x.bfloat16(), None, noise(rows, outputs, seed=3).bfloat16()
     torch.testing.assert_close(*(layer(*arguments) for layer in layers), rtol=0, atol=0, equal_nan=True)
+
+
+four_bits = pytest.mark.parametrize(
+    "coding", [INT4, Coding(4, tuple(torch.linspace(-1, 1, 16).pow(3).tolist()))], ids=["integers", "table"]
+)
+
+
+def nibbles(coding, outputs, groups):
+    """As a quantizer leaves them: levels gather around a zero near the middle, and scales differ a few times."""
+    shape = (outputs, int(groups.max()) + 1)
+    codes = (noise(outputs, len(groups)) * 2.8 + 7.5).round().clamp(0, 15).byte()
+    zeros = (noise(*shape, seed=1) + 7.5).round().byte() * coding.integer
+    return QuantizedMatrix(coding, codes, noise(*shape, seed=2).div(2).exp() * noise(*shape).sign(), zeros, groups)
+
+
+def in_fixed_point(matrix):
+    layer = prepare(matrix, None, torch.bfloat16, CPU)
+    assert isinstance(layer._product, dense.Product)
+    return layer
+
+
+@four_bits
+@pytest.mark.parametrize(
+    "groups",
+    [
+        torch.arange(2560) // 128,
+        torch.arange(1184) // 32,
+        torch.arange(64) // 64,
+        torch.arange(1280) // 1280,
+        torch.arange(64, 320) // 128,
+        torch.arange(512) % 4,
+    ],
+    ids=["three spans", "an odd count", "one", "whole rows", "cut by a rank", "scattered"],
+)
+def test_four_bits_add_little_to_the_error_of_rounding_and_give_the_same_in_any_batch(coding, groups):
+    matrix, x = nibbles(coding, 530, groups), noise(203, len(groups), seed=3).bfloat16()
+    layer, exact = in_fixed_point(matrix), x.double() @ matrix.dequantize().double().T
+    assert error(layer(x), exact) < 1.15 * error(exact.bfloat16(), exact)
+    assert torch.cat([layer(rows) for rows in x.split([1, 2, 4, 16, 180])]).equal(layer(x))
+    with pytest.raises(ValueError, match=f"rows of 4000 .* takes {len(groups)}"):
+        layer(x.new_ones(1, 4000))
+
+
+@four_bits
+@pytest.mark.parametrize("rows", [4, 40])
+def test_four_bits_do_not_overflow_with_their_greatest_levels_or_one_group_that_outweighs_the_rest(coding, rows):
+    matrix = nibbles(coding, 520, torch.arange(1152) // 32)
+    matrix.codes[0], matrix.zeros[0] = 15, 0
+    matrix.codes[1], matrix.zeros[1] = 0, 15 * coding.integer
+    matrix.codes[2:4], matrix.zeros[2:4], matrix.scales[2:4] = 8, 8 * coding.integer, 1e-6
+    matrix.codes[2, ::16], matrix.codes[3, 0], matrix.scales[2:4, 0], matrix.scales[5] = 15, 9, 1, 0
+    weight = matrix.dequantize().double()
+    x = weight[:rows].bfloat16()
+    bound = 2**-7 * x.double().norm(dim=1).outer(weight.norm(dim=1))
+    assert ((in_fixed_point(matrix)(x) - x.double() @ weight.T).abs() <= bound).all()
+
+
+def test_a_huge_input_that_four_bits_ignore_does_not_drown_the_others():
+    matrix, x = nibbles(INT4, 70, torch.arange(1152) // 128), noise(9, 1152, seed=3).bfloat16()
+    matrix.codes[:, 5], x[:, 5] = matrix.zeros[:, 0], 10_000
+    exact = x.double() @ matrix.dequantize().double().T
+    assert error(prepare(matrix, None, x.dtype, CPU)(x), exact) < 1.15 * error(exact.bfloat16(), exact)
 
 
 def test_a_layer_without_inputs_gives_its_bias():

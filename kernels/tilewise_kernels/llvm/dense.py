@@ -71,7 +71,7 @@ class Tile:
 
     @classmethod
     def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
-        """From a weight of whole panels and lines and each output's scale, to int32 [panels, units, outputs]."""
+        """From a weight of whole panels and lines and each output's scales, to int32 [panels, units, outputs]."""
         return by_panel(weight.view(torch.int32))
 
     def bunch_size(self) -> Value:
@@ -178,7 +178,7 @@ class Product:
         bias: Tensor | None,
         tile: type[Tile] = Tile,
         dtype: torch.dtype | None = None,  # of inputs and outputs, if it is not the weight's
-        scales: Tensor | None = None,  # [outputs, 1], of a weight that is codes
+        scales: Tensor | None = None,  # 32-bit [outputs, any], of a weight that is codes, as the tile reads them
     ) -> None:
         (self._outputs, self._inputs), self._dtype, self._tile = weight.shape, dtype or weight.dtype, tile
         per_line = tile.inputs_per_line(weight)
@@ -186,7 +186,7 @@ class Product:
         self._padded = self._inputs + padding
         spare = -self._outputs % (tile.abreast * 2 * compiler.target().lanes)
         padded = F.pad(weight, (0, padding, 0, spare)) if padding or spare else weight.contiguous()
-        self._panels = tile.panels(padded, None if scales is None else F.pad(scales.float(), (0, 0, 0, spare)))
+        self._panels = tile.panels(padded, None if scales is None else F.pad(scales, (0, 0, 0, spare)))
         self._bias = F.pad((weight.new_zeros(len(weight)) if bias is None else bias.detach()).float(), (0, spare))
         self.nbytes = self._panels.nbytes + self._bias.nbytes
 
@@ -202,9 +202,10 @@ class Product:
         added = None if residual is None else residual.contiguous()
         rows = math.prod(leading)
         threads = compiler.threads_for(rows * inputs * self._outputs // 4)
-        blocks, parts = _cut(rows, threads, _BLOCK)
+        blocks, parts = _cut(rows, threads, self._tile.block(self._lines))
         tile = self._tile.for_share(rows // blocks, inputs, self._outputs // parts)
-        blocks, parts = _cut(rows, threads, tile.block(self._lines))
+        if tile is not self._tile:
+            blocks, parts = _cut(rows, threads, tile.block(self._lines))
         product(tile, self._dtype, activation)(
             threads,
             rows,

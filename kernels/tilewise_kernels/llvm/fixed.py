@@ -19,8 +19,8 @@ from tilewise_kernels.llvm.functions import add_pairs, halves, levels, multiply_
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 from tilewise_kernels.llvm.spans import NOTES, SCALE, START, IntegerTile, spans
 
-_LONGEST = 46_300  # a span's norm. With what rounding adds it is below the root of 2**31, so a result fits 32 bits.
-_GREATEST = 2**14 - 2  # value, so that the sum of two fits 16 bits
+LONGEST = 46_300  # a span's norm. With what rounding adds it is below the root of 2**31, so a result fits 32 bits.
+GREATEST = 2**14 - 2  # value, so that the sum of two fits 16 bits
 _WEAKEST = 8  # times as weak as the average, that an input's weights may be
 
 
@@ -109,7 +109,7 @@ def _round(row: Pointer, target: Pointer, lines: Value, stride: int) -> tuple[Va
         squares.set(_add_squares(squares.get(), values))
         peak.set(peak.get().at_least(pairs(values) & 0x7FFF))  # magnitudes are ordered as their bits
     greatest = (peak.get().cast("zext", "i32") << 16).max().cast("bitcast", "float")
-    scale = (squares.get().sum().at_least(1e-30).apply("sqrt") / _LONGEST).at_least(greatest / _GREATEST)
+    scale = (squares.get().sum().at_least(1e-30).apply("sqrt") / LONGEST).at_least(greatest / GREATEST)
 
     inverse = code.constant(1) / scale
     for line in code.range(lines):

@@ -17,6 +17,7 @@ _STORED = {
     torch.bfloat16: "i16",
     torch.int64: "i64",
     torch.int32: "i32",
+    torch.int16: "i16",
     torch.int8: "i8",
     torch.uint8: "i8",
 }

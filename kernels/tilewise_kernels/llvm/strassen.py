@@ -15,8 +15,7 @@ from tilewise_kernels.llvm.fixed import FixedTile, pairs, takes_identity
 from tilewise_kernels.llvm.language import Code, Pointer, RowAt, Value
 from tilewise_kernels.llvm.spans import spans
 
-_LEAST_ROWS, _LEAST_OUTPUTS = 65, 256  # that repay summing the weights, and the inputs
-_MOST_INPUTS = 4096  # beyond them, the sums leave the cache
+_LEAST_OUTPUTS = 256  # that repay summing the inputs
 _ROWS, _STEPS = 6, LINE // 2  # of a quarter, in one line
 _CACHED = 3 * 2**20  # bytes of a block's sums, about a core's share of the last cache
 
@@ -32,6 +31,8 @@ class StrassenTile(FixedTile):
 
     abreast = 2
     plain: type[Tile] = FixedTile
+    least_rows = 65  # that repay summing the weights
+    most_inputs: float = 4096  # beyond them, the sums leave the cache
 
     def __init__(self, code: Code, dtype: torch.dtype, lines: Value) -> None:
         super().__init__(code, dtype, lines)
@@ -39,7 +40,7 @@ class StrassenTile(FixedTile):
 
     @classmethod
     def for_share(cls, rows: int, inputs: int, outputs: int) -> type[Tile]:
-        pays = rows >= _LEAST_ROWS and outputs >= _LEAST_OUTPUTS and inputs <= _MOST_INPUTS
+        pays = rows >= cls.least_rows and outputs >= _LEAST_OUTPUTS and inputs <= cls.most_inputs
         return cls if pays and not takes_identity() else cls.plain
 
     @classmethod

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tilewise_kernels.activations import finish
 from tilewise_kernels.llvm import dense, fixed
-from tilewise_kernels.llvm.compiler import DTYPES, Kernel, has_vnni, target, threads_for
+from tilewise_kernels.llvm.compiler import DTYPES, Kernel, has_avx2_registers, has_vnni, target, threads_for
 from tilewise_kernels.llvm.functions import FUSED
-from tilewise_kernels.quantized import rounded, shorts, tiled
+from tilewise_kernels.quantized import nibbles, rounded, shorts, tiled
 from tilewise_kernels.quantized.arithmetic import SHIFTS, Floats, Pairs
 from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, signed_levels
 
@@ -22,20 +22,28 @@ from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, signed_leve
 class CpuProduct:
     def __init__(self, matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._dtype = dtype if dtype in DTYPES else torch.float32
-        tile = _tile_for(matrix, self._dtype)
-        self._product = (
-            dense.Product(matrix.codes, bias, tile, self._dtype, matrix.scales)
-            if tile
-            else _Decoding(matrix, bias, self._dtype)
-        )
-        self.nbytes = self._product.nbytes
+        self._order = None  # of the columns, if GPTQ has scattered each group's
+        if not matrix.mixed and (matrix.groups.diff() < 0).any():
+            self._order = matrix.groups.argsort(stable=True)
+            matrix = matrix.columns(self._order)
+        self._product = _in_integers(matrix, bias, self._dtype) or _Decoding(matrix, bias, self._dtype)
+        self.nbytes = self._product.nbytes + (0 if self._order is None else self._order.nbytes)
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         if x.dtype != self._dtype:
             return finish(self(x.to(self._dtype), activation).to(x.dtype), None, residual)
         if activation is not None and activation not in FUSED:
             return finish(self(x), activation, residual)
+        if self._order is not None and x.shape[-1] == len(self._order):  # the product refuses any other width
+            x = x.index_select(-1, self._order)
         return self._product(x, activation, residual)
+
+
+def _in_integers(matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> dense.Product | None:
+    if matrix.coding.bits == 4:
+        return nibbles.product(matrix, bias) if dtype == torch.bfloat16 and has_avx2_registers() else None
+    tile = _tile_for(matrix, dtype)
+    return dense.Product(matrix.codes, bias, tile, dtype, matrix.scales.float()) if tile else None
 
 
 def _tile_for(matrix: QuantizedMatrix, dtype: torch.dtype) -> type[dense.Tile] | None:
