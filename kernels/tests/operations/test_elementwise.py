@@ -58,6 +58,13 @@ def test_the_gate_is_transformers_activation_of_the_first_half(activation, rows)
     assert torch.equal(x, noise(rows, 38))
 
 
+@pytest.mark.parametrize("activation", kernels.ACTIVATIONS)
+def test_an_activation_is_right_at_every_magnitude(activation):
+    sizes = torch.cat([torch.linspace(0, 12, 5000), torch.logspace(-30, 30, 600)])
+    y = torch.stack([sizes, -sizes])
+    assert_rounded(kernels.finish(y, activation, None), ACT2FN[activation](y.double()), torch.float32)
+
+
 @pytest.mark.parametrize("activation", [None, *kernels.ACTIVATIONS])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("added", [None, (9, 70), (70,)], ids=str)

@@ -9,9 +9,18 @@ import torch
 from tilewise_kernels.llvm.compiler import has_vnni
 from tilewise_kernels.llvm.language import Code, Pointer, Value, Variable
 
-# The activations of the form `x * sigmoid(x * (a + b * x**2))`, as `(a, b)`.
-_TANH = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
-FUSED = {"gelu_pytorch_tanh": _TANH, "gelu_new": _TANH, "silu": (1.0, 0.0), "quick_gelu": (1.702, 0.0)}
+
+def _exact_gelu() -> list[float]:
+    """A fit that errs by under 1e-7. Its last term is positive, so it holds beyond the range too."""
+    x = np.linspace(0.02, 6, 300)
+    tail = np.vectorize(math.erfc)(x / math.sqrt(2)) / 2
+    fit = np.polynomial.polynomial.polyfit(x**2, np.log(1 / tail - 1) / x, 6, w=x**2 * tail * (1 - tail))
+    return np.asarray(fit, float).tolist()
+
+
+# The activations of the form `x * sigmoid(x * p(x**2))`, as the coefficients of the polynomial `p`.
+_TANH = [math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)]
+FUSED = {"gelu": _exact_gelu(), "gelu_pytorch_tanh": _TANH, "gelu_new": _TANH, "silu": [1.0], "quick_gelu": [1.702]}
 
 _ROUNDER = 1.5 * 2**23 + 127  # adding this leaves a float's nearest integer in its low bits, biased as an exponent
 
@@ -34,11 +43,15 @@ def exp2(x: Value, dtype: torch.dtype) -> Value:
 
 def _power(fraction: Value, least: float, dtype: torch.dtype) -> Value:
     """`2 ** fraction`, from `least` to one more."""
-    *lower, highest = _coefficients(least, 3 if dtype == torch.bfloat16 else 6)
-    power = fraction.code.constant(highest)
+    return _polynomial(fraction, _coefficients(least, 3 if dtype == torch.bfloat16 else 6))
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    *lower, highest = coefficients
+    total = x.code.constant(highest)
     for coefficient in reversed(lower):
-        power = power * fraction + coefficient
-    return power
+        total = total * x + coefficient
+    return total
 
 
 @cache
@@ -50,8 +63,7 @@ def _coefficients(least: float, degree: int) -> list[float]:
 def activated(y: Value, activation: str | None, dtype: torch.dtype) -> Value:
     if activation is None:
         return y
-    linear, cubic = (-math.log2(math.e) * factor for factor in FUSED[activation])
-    exponent = y * (y * y * cubic + linear) if cubic else y * linear
+    exponent = y * _polynomial(y * y, [-math.log2(math.e) * factor for factor in FUSED[activation]])
     return y / (exp2(exponent, dtype) + 1)
 
 
