@@ -6,7 +6,7 @@ overflows. So scores become weights while still in registers, and a greater peak
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 import torch
@@ -79,15 +79,20 @@ class Queries:
     def _add_chunks(self, keys: Value) -> None:
         code, width = self.code, self.width
         self._raise_peak(code.constant(0, "i64"), ROWS)
-        for first in code.range(keys, CHUNK):
-            self._soften(first)
+        for first, count in self._chunks(keys):
+            self._soften(first, count)
             with code.when((self.added.load(width) > 2.0**HEAVIEST).any()):
                 before = self.peak.load(width)
-                self._raise_peak(first, CHUNK)
+                self._raise_peak(first, count)
                 self._rescale(exp2((before - self.peak.load(width)) * self.scale, torch.float32))
-                self._soften(first)
+                self._soften(first, count)
             self.total.store(self.total.load(width) + self.added.load(width))
-            self._weigh(first)
+            self._weigh(first, count)
+
+    def _chunks(self, keys: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over each one's first key and count of keys, which is a multiple of `ROWS`."""
+        for first in self.code.range(keys, CHUNK):
+            yield first, (keys - first + (ROWS - 1)).at_most(CHUNK) & -ROWS
 
     def _scores(self, key: Value) -> list[list[Value]]:
         """Of a few keys from this one on, by key and then by register. Minus infinity where a query must not see it."""
@@ -103,8 +108,8 @@ class Queries:
                     score.set(score.get().where(position + row < (self.seen + column).load(self.lanes), -math.inf))
         return [[score.get() for score in scores] for scores in sums]
 
-    def _raise_peak(self, first: Value, keys: int) -> None:
-        for key in self.code.range(keys, ROWS):
+    def _raise_peak(self, first: Value, count: Value | int) -> None:
+        for key in self.code.range(count, ROWS):
             for column, scores in zip(self.columns, zip(*self._scores(first + key), strict=True), strict=True):
                 peak = self.peak + column
                 peak.store(reduce(Value.at_least, scores, peak.load(self.lanes)))
@@ -114,10 +119,10 @@ class Queries:
         for row in (self.output + column * self.width for column in self.code.range(self.head_dim)):
             row.store(row.load(self.width) * decay)
 
-    def _soften(self, first: Value) -> None:
+    def _soften(self, first: Value, count: Value) -> None:
         """Stores the chunk's weights, and their sum in `added`."""
         self.added.store(self.code.constant(0, lanes=self.width))
-        for key in self.code.range(CHUNK, ROWS):
+        for key in self.code.range(count, ROWS):
             for column, scores in zip(self.columns, zip(*self._scores(first + key), strict=True), strict=True):
                 peak, added = (self.peak + column).load(self.lanes), self.added + column
                 weights = [exp2((score - peak) * self.scale, self.dtype) for score in scores]
@@ -126,18 +131,18 @@ class Queries:
                     unit = self._joined(weights[row : row + self.per_unit])
                     (self.weights + ((key + row) // self.per_unit * self.width + column)).store(unit)
 
-    def _weigh(self, first: Value) -> None:
+    def _weigh(self, first: Value, count: Value) -> None:
         for top in self.code.range(self.head_dim, ROWS):
             places = [[self.output + ((top + row) * self.width + at) for at in self.columns] for row in range(ROWS)]
             earlier = [[place.load(self.lanes) for place in row] for row in places]
             values = self.values + (first // self.per_unit * self.head_dim + top)
-            sums = self._product(earlier, values, 1, self.head_dim, self.weights, CHUNK // self.per_unit)
+            sums = self._product(earlier, values, 1, self.head_dim, self.weights, count // self.per_unit)
             for row, results in zip(places, sums, strict=True):
                 for place, result in zip(row, results, strict=True):
                     place.store(result.get())
 
     def _product(
-        self, initial: list[list[Value]], left: Pointer, row_stride: int, step_stride: int, right: Pointer, steps: int
+        self, initial: list[list[Value]], left: Pointer, row_stride: int, step_stride: int, right: Pointer, steps: Value | int
     ) -> list[list[Variable]]:
         """`initial + left @ right`, in registers, where `left` is [rows, steps] and `right` is [steps, width]."""
         sums = [[Variable(value) for value in row] for row in initial]

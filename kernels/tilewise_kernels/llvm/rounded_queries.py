@@ -95,20 +95,20 @@ class RoundedQueries(Queries):
 
     def _add_chunks(self, keys: Value) -> None:
         code, width = self.code, self.width
-        for first in code.range(keys, CHUNK):
-            self._score(first)
+        for first, count in self._chunks(keys):
+            self._score(first, count)
             best, before = self.best.load(width) * self.query_scales.load(width), self.peak.load(width)
             with code.when((best - before > HEAVIEST).any()):
                 self.peak.store(before.at_least(best))
                 self._rescale(exp2(before - self.peak.load(width), torch.float32))
             self.worth.store(exp2(best - self.peak.load(width), torch.float32))
-            self._soften(first)
-            self._weigh(first)
+            self._soften(first, count)
+            self._weigh(first, count)
 
-    def _score(self, first: Value) -> None:
+    def _score(self, first: Value, count: Value) -> None:
         """Stores the chunk's scores and each query's best, all without the query's scale."""
         self.best.store(self.code.constant(-math.inf, lanes=self.width))
-        for key in self.code.range(CHUNK, ROWS):
+        for key in self.code.range(count, ROWS):
             notes = [self._key(first + key + row) + self.units for row in range(ROWS)]
             starts = [[(own + 1).view(torch.int32).load().repeat(self.lanes)] * len(self.columns) for own in notes]
             sums = self._product(starts, self._key(first + key), self.units + 2, 1, self.queries, self.units)
@@ -121,24 +121,24 @@ class RoundedQueries(Queries):
                 for row, score in enumerate(scores):
                     (self.scores + ((key + row) * self.width + column)).store(score)
 
-    def _soften(self, first: Value) -> None:
+    def _soften(self, first: Value, count: Value) -> None:
         code, top = self.code, math.log2(self.most.weight)
         rows, ones = range(self.per_unit), sum(1 << place for place in range(0, 32, self.bits))
         for column in code.range(self.width, self.lanes):
             best, scale = ((each + column).load(self.lanes) for each in (self.best, self.query_scales))
             added = Variable(code.constant(0, "i32", self.lanes))
-            for key in code.range(CHUNK, self.per_unit):
+            for key in code.range(count, self.per_unit):
                 scores = ((self.scores + ((key + row) * self.width + column)).load(self.lanes) for row in rows)
                 unit = self._joined([levels(exp2((score - best) * scale + top, torch.bfloat16)) for score in scores])
                 (self.weights + (key // self.per_unit * self.width + column)).store(unit)
                 added.set(self._add_product(added.get(), unit, code.constant(ones, "i32", self.lanes)))
             self._add(self.total + column, added.get(), column)
 
-    def _weigh(self, first: Value) -> None:
+    def _weigh(self, first: Value, count: Value) -> None:
         zeros = [[self.code.constant(0, "i32", self.lanes) for _ in self.columns]] * ROWS
         for top in self.code.range(self.head_dim, ROWS):
             values = self.values + (first // self.per_unit * self.head_dim + top)
-            sums = self._product(zeros, values, 1, self.head_dim, self.weights, CHUNK // self.per_unit)
+            sums = self._product(zeros, values, 1, self.head_dim, self.weights, count // self.per_unit)
             for row, totals in enumerate(sums):
                 for column, total in zip(self.columns, totals, strict=True):
                     self._add(self.output + ((top + row) * self.width + column), total.get(), column)
