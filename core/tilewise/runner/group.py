@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewise.layers.sharding import Rank
 
+_HANDSHAKE = timedelta(minutes=2)
 _FOREVER = timedelta(days=3650)  # ranks idle between requests; a lost one shows as a closed connection
 _ON_NCCL_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"  # read as a group is made
 
@@ -27,8 +28,9 @@ class Group:
     def connect(self, store: dist.Store, address: str, device: torch.device) -> None:
         # Only these private options choose the address; by default gloo listens on the host name's.
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], _FOREVER
+        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], _HANDSHAKE
         self._control = self._data = dist.ProcessGroupGloo(store, self.index, self.count, options)
+        self._control.set_timeout(_FOREVER)
         if device.type == "cuda":
             self._data = self._connect_nccl(dist.PrefixStore("nccl", store))
 
@@ -60,23 +62,30 @@ class Group:
         return x
 
     def send(self, x: Tensor, to: int) -> None:
-        self._data.send([x.contiguous()], to, 0).wait()
+        self._wait(self._data.send([x.contiguous()], to, 0))
 
     def receive(self, into: Tensor, sender: int) -> Tensor:
-        self._data.recv([into], sender, 0).wait()
+        self._wait(self._data.recv([into], sender, 0))
         return into
+
+    def _wait(self, transfer: dist.Work) -> None:
+        """gloo's transfers keep the handshake's timeout unless they get another. One would make NCCL block the host."""
+        if self._data is self._control:
+            transfer.wait(_FOREVER)
+        else:
+            transfer.wait()
 
     def send_object(self, value: object, to: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
         for tensor in (torch.tensor([len(data)]), data):
-            self._control.send([tensor], to, 1).wait()
+            self._control.send([tensor], to, 1).wait(_FOREVER)
 
     def receive_object(self, sender: int) -> Any:
         """Ranks trust one another: they are one program."""
         length = torch.empty(1, dtype=torch.int64)
-        self._control.recv([length], sender, 1).wait()
+        self._control.recv([length], sender, 1).wait(_FOREVER)
         data = torch.empty(int(length), dtype=torch.uint8)
-        self._control.recv([data], sender, 1).wait()
+        self._control.recv([data], sender, 1).wait(_FOREVER)
         return pickle.loads(data.numpy().data)
 
     def gather_objects(self, value: Any) -> list[Any]:

@@ -66,7 +66,10 @@ class Ranks:
         while not self._all_loaded():
             time.sleep(0.05)
         self._store.set("connect", "")
-        self.group.connect(self._store, self._address, self._device)
+        try:
+            self.group.connect(self._store, self._address, self._device)
+        except RuntimeError as error:
+            raise EngineDeadError(f"the ranks could not connect: {_first_ended(self._workers) or error}") from error
         threading.Thread(target=_watch, args=(self._workers, self.group, self._lost), daemon=True).start()
 
     def call(
@@ -95,7 +98,7 @@ class Ranks:
             raise EngineDeadError("the engine has been shut down")
 
     def _all_loaded(self) -> bool:
-        """A rank may also end after it has loaded, and gloo would wait for it forever."""
+        """A rank may also end after it has loaded, and gloo would wait minutes for it."""
         ended = _first_ended(self._workers)  # asked first, so that the reason that it left is in the store
         loaded = [index for index in range(1, self.group.count) if self._store.check([f"loaded/{index}"])]
         for index in loaded:

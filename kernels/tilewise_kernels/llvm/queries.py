@@ -142,7 +142,13 @@ class Queries:
                     place.store(result.get())
 
     def _product(
-        self, initial: list[list[Value]], left: Pointer, row_stride: int, step_stride: int, right: Pointer, steps: Value | int
+        self,
+        initial: list[list[Value]],
+        left: Pointer,
+        row_stride: int,
+        step_stride: int,
+        right: Pointer,
+        steps: Value | int,
     ) -> list[list[Variable]]:
         """`initial + left @ right`, in registers, where `left` is [rows, steps] and `right` is [steps, width]."""
         sums = [[Variable(value) for value in row] for row in initial]
