@@ -1,7 +1,7 @@
 """A pytest plugin, `-p as_zen5`, under which the kernels take the paths of Zen 4 and 5 on any x86-64 processor.
 
-LLVM cuts wide vectors into the registers that there are. Only AVX-512's own instructions need stand-ins, and these do
-what Intel's manual says. They prove a kernel's logic, and nothing about its speed.
+LLVM cuts wide vectors into the registers that there are. Only AVX-512's own instructions need stand-ins, which keep
+the denormals that those for bfloat16 flush. They prove a kernel's logic, and nothing about its speed.
 """
 
 from functools import partial, reduce

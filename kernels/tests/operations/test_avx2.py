@@ -91,7 +91,7 @@ def nibbles(coding, outputs, groups):
     shape = (outputs, int(groups.max()) + 1)
     codes = (noise(outputs, len(groups)) * 2.8 + 7.5).round().clamp(0, 15).byte()
     zeros = (noise(*shape, seed=1) + 7.5).round().byte() * coding.integer
-    return QuantizedMatrix(coding, codes, noise(*shape, seed=2).div(2).exp() * noise(*shape).sign(), zeros, groups)
+    return QuantizedMatrix(coding, codes, noise(*shape, seed=2).div(4).exp() * noise(*shape).sign(), zeros, groups)
 
 
 def in_fixed_point(matrix):
@@ -123,17 +123,55 @@ def test_four_bits_add_little_to_the_error_of_rounding_and_give_the_same_in_any_
 
 
 @four_bits
-@pytest.mark.parametrize("rows", [4, 40])
-def test_four_bits_do_not_overflow_with_their_greatest_levels_or_one_group_that_outweighs_the_rest(coding, rows):
+@pytest.mark.parametrize(("rows", "factor"), [(4, 1), (40, 1), (4, 1e-24), (4, 1e21)])
+def test_four_bits_do_not_overflow_with_their_greatest_levels_or_with_few_weights(coding, rows, factor):
     matrix = nibbles(coding, 520, torch.arange(1152) // 32)
     matrix.codes[0], matrix.zeros[0] = 15, 0
     matrix.codes[1], matrix.zeros[1] = 0, 15 * coding.integer
-    matrix.codes[2:4], matrix.zeros[2:4], matrix.scales[2:4] = 8, 8 * coding.integer, 1e-6
+    matrix.codes[2:4], matrix.zeros[2:4], matrix.scales[2:4] = 8, 8 * coding.integer, 0
     matrix.codes[2, ::16], matrix.codes[3, 0], matrix.scales[2:4, 0], matrix.scales[5] = 15, 9, 1, 0
+    x = matrix.dequantize()[:rows].bfloat16()
+    matrix.scales.mul_(factor)
     weight = matrix.dequantize().double()
-    x = weight[:rows].bfloat16()
     bound = 2**-7 * x.double().norm(dim=1).outer(weight.norm(dim=1))
     assert ((in_fixed_point(matrix)(x) - x.double() @ weight.T).abs() <= bound).all()
+
+
+@four_bits
+@pytest.mark.parametrize("factor", [100, 1000])
+def test_a_group_of_huge_weights_does_not_blur_its_neighbours(coding, factor):
+    matrix, x = nibbles(coding, 300, torch.arange(1152) // 128), noise(400, 1152, seed=3).bfloat16()
+    matrix.scales[1, 0], x[:, :128] = factor, 0
+    exact = x.double() @ matrix.dequantize()[1].double()
+    assert error(prepare(matrix, None, x.dtype, CPU)(x)[:, 1], exact) < 1.15 * error(exact.bfloat16(), exact)
+
+
+def test_the_scale_of_an_empty_group_changes_nothing():
+    matrix, x = nibbles(INT4, 40, torch.arange(1152) // 128), noise(9, 1152, seed=3).bfloat16()
+    matrix.codes[1, :128] = matrix.zeros[1, 0]
+    expected = in_fixed_point(matrix)(x)
+    matrix.scales[1, 0] = 1000
+    assert in_fixed_point(matrix)(x).equal(expected)
+
+
+@four_bits
+def test_four_bits_do_not_depend_on_torchs_default_dtype(coding):
+    matrix, x = nibbles(coding, 40, torch.arange(128) // 64), noise(9, 128, seed=3).bfloat16()
+    expected = in_fixed_point(matrix)(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert in_fixed_point(matrix)(x).equal(expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("rows", [65, 192, 193, 256, 1024])
+def test_strassens_product_serves_every_number_of_rows_that_repays_it(rows, monkeypatch):
+    layer, used = kernels.pack_weight(noise(1024, 64).bfloat16(), None), []
+    monkeypatch.setattr(compiler, "threads_for", lambda work: 2)
+    monkeypatch.setattr(dense, "product", lambda tile, *_: lambda *_: used.append(tile))
+    kernels.linear(noise(rows, 64).bfloat16(), layer)
+    assert used == [StrassenTile]
 
 
 def test_a_huge_input_that_four_bits_ignore_does_not_drown_the_others():

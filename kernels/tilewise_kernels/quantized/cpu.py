@@ -22,11 +22,11 @@ from tilewise_kernels.quantized.matrix import INT8, QuantizedMatrix, signed_leve
 class CpuProduct:
     def __init__(self, matrix: QuantizedMatrix, bias: Tensor | None, dtype: torch.dtype) -> None:
         self._dtype = dtype if dtype in DTYPES else torch.float32
-        self._order = None  # of the columns, if GPTQ has scattered each group's
-        if not matrix.mixed and (matrix.groups.diff() < 0).any():
-            self._order = matrix.groups.argsort(stable=True)
-            matrix = matrix.columns(self._order)
-        self._product = _in_integers(matrix, bias, self._dtype) or _Decoding(matrix, bias, self._dtype)
+        scattered = matrix.coding.bits == 4 and (matrix.groups.diff() < 0).any()  # by GPTQ's act-order
+        order = matrix.groups.argsort(stable=True) if scattered else None
+        in_integers = _in_integers(matrix if order is None else matrix.columns(order), bias, self._dtype)
+        self._product = in_integers or _Decoding(matrix, bias, self._dtype)
+        self._order = order if in_integers else None  # `_Decoding` has one of its own
         self.nbytes = self._product.nbytes + (0 if self._order is None else self._order.nbytes)
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:

@@ -40,7 +40,7 @@ class QuantizedMatrix:
     coding: Coding
     codes: Tensor  # uint8 [out, in]
     scales: Tensor  # [out, groups]
-    zeros: Tensor  # uint8 [out, groups]; all 0 unless the coding is an integer one
+    zeros: Tensor  # uint8 [out, groups], each a code; all 0 unless the coding is an integer one
     groups: Tensor  # int64 [in], each column's group, in any order
     round_inputs: bool = False  # a product may round its inputs to 8 bits as well
     mixed: bool = False  # the codes are of the weights after `mix`, so inputs must be mixed too

@@ -23,11 +23,12 @@ _PER_LINE = 2 * LINE
 _SAMPLE = 128  # outputs, by which an input's weights are judged
 _PIECE = 2**19  # codes that are turned into floats at once
 _SLACK = 0.99  # for what rounding the multiples adds to a norm
+_COARSE = 512  # levels of fixed point, below which a group's greatest weight must not fall
 _MIDDLE = 2**11  # of the twelve bits that hold an integer's multiple
 
 
 def product(matrix: QuantizedMatrix, bias: Tensor | None) -> Product | None:
-    """None if a group begins within a line, or fixed point does not suit the weights."""
+    """None if a group begins within a line, or if fixed point does not suit the weights."""
     outputs, inputs = matrix.shape
     edges = [inputs, *(matrix.groups.diff().nonzero().flatten() + 1).tolist()]
     lines = next((lines for lines in (4, 2, 1) if not any(edge % (lines * _PER_LINE) for edge in edges)), None)
@@ -35,7 +36,8 @@ def product(matrix: QuantizedMatrix, bias: Tensor | None) -> Product | None:
     if lines is None or not fixed.suits(sample.dequantize()):
         return None
     tile = _tile(matrix.coding, lines)
-    return Product(matrix.codes, bias, tile, torch.bfloat16, tile.scales(matrix))
+    scales = tile.scales(matrix)
+    return None if scales is None else Product(matrix.codes, bias, tile, torch.bfloat16, scales)
 
 
 class _NibbleTile(fixed.FixedTile):
@@ -51,28 +53,35 @@ class _NibbleTile(fixed.FixedTile):
         return _PER_LINE
 
     @classmethod
-    def scales(cls, matrix: QuantizedMatrix) -> Tensor:  # int32 [outputs, notes]
-        size = cls.group * _PER_LINE
+    def scales(cls, matrix: QuantizedMatrix) -> Tensor | None:  # int32 [outputs, notes]
+        """None if one group so outweighs another of its span that the other's multiple would be coarse."""
+        size, per_span = cls.group * _PER_LINE, cls.span // cls.group
         scales, zeros = (each[:, matrix.groups[::size]] for each in (matrix.scales.float(), matrix.zeros))
-        pieces = (each.split(-(-_PIECE // matrix.shape[1])) for each in (matrix.codes.unflatten(1, (-1, size)), zeros))
-        norms, reaches = (torch.cat(each) * scales.abs() for each in zip(*map(cls._measure, *pieces), strict=True))
-        of_spans, multiples = [], []
-        by_span = (each.split(cls.span // cls.group, dim=1) for each in (scales, norms, reaches / fixed.GREATEST))
-        for scale, norm, bound in zip(*by_span, strict=True):
-            worth = (norm.norm(dim=1) / fixed.LONGEST).maximum(bound.amax(1)).clamp_(min=1e-30)[:, None] / _SLACK
-            of_spans.append(F.pad(worth, (0, NOTES - 1)).view(torch.int32))
-            multiples.append(scale / worth)
-        return torch.cat([*of_spans, cls._group_notes(torch.cat(multiples, dim=1), zeros)], dim=1)
+        norms, reaches = cls._measure_in_pieces(matrix.codes.unflatten(1, (-1, size)), zeros)  # [outputs, groups]
+        scales = scales * (norms > 0)  # quantizers give an empty group any scale
+        spans = zip(*((each * scales.abs()).split(per_span, dim=1) for each in (norms, reaches)), strict=True)
+        worths = torch.stack([_worth(*span) for span in spans], dim=1)  # [outputs, spans]
+        multiples = scales / worths.repeat_interleave(per_span, dim=1)[:, : scales.shape[1]]
+        if ((multiples.abs() * reaches < _COARSE) & (scales != 0)).any():
+            return None
+        of_spans = F.pad(worths[..., None], (0, NOTES - 1)).flatten(1).view(torch.int32)
+        return torch.cat([of_spans, cls._group_notes(multiples, zeros)], dim=1)
 
     @classmethod
     def panels(cls, weight: Tensor, scales: Tensor | None) -> Tensor:
         assert scales is not None
-        low, high = weight.view(torch.int16).unflatten(0, (-1, 2, cls.apart)).unbind(1)
-        steps = (low | high << 4).flatten(0, 1).unflatten(0, (-1, 8)).transpose(1, 2)
+        low, high = weight.unflatten(0, (-1, 2, cls.apart)).unbind(1)
+        steps = (low | high << 4).view(torch.int16).flatten(0, 1).unflatten(0, (-1, 8)).transpose(1, 2)
         count = weight.shape[1] // (cls.group * _PER_LINE)
         of_spans, of_groups = scales[:, :-count], F.pad(scales[:, -count:].short(), (0, count % 2))
         parts = [part.flatten(1).view(torch.int32) for part in (steps, by_panel(of_spans), by_panel(of_groups))]
         return torch.cat(parts, dim=1).unflatten(1, (-1, 16))
+
+    @classmethod
+    def _measure_in_pieces(cls, codes: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = -(-_PIECE // codes[0].numel())
+        norms, reaches = zip(*map(cls._measure, codes.split(outputs), zeros.split(outputs)), strict=True)
+        return torch.cat(norms), torch.cat(reaches)
 
     @classmethod
     @abstractmethod
@@ -114,7 +123,7 @@ class _IntegerTile(_NibbleTile):
     @classmethod
     def _measure(cls, codes: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
         levels = codes.float().sub_(zeros[..., None]).abs_()
-        return levels.norm(dim=2), levels.amax(2).clamp_(min=fixed.GREATEST / _MIDDLE)
+        return levels.norm(dim=2), levels.amax(2).clamp_(min=fixed.GREATEST / _MIDDLE)  # so that a multiple fits
 
     @classmethod
     def _group_notes(cls, multiples: Tensor, zeros: Tensor) -> Tensor:
@@ -145,7 +154,7 @@ class _TableTile(_NibbleTile):
 
     @classmethod
     def _measure(cls, codes: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor]:
-        levels = torch.tensor(cls.table, device=codes.device).index_select(0, codes.flatten().int())
+        levels = codes.new_tensor(cls.table, dtype=torch.float32).index_select(0, codes.flatten().int())
         norms = levels.view(codes.shape).norm(dim=2)
         return norms, torch.full_like(norms, cls._whole())
 
@@ -184,6 +193,12 @@ def _tile(coding: Coding, lines: int) -> type[_NibbleTile]:
     """Strassen's tile decodes once for a block of rows, so it pays sooner than for bfloat16, and at any width."""
     plain = type("Plain", (_TableTile if coding.table else _IntegerTile,), {"group": lines, "table": coding.table})
     return type("Strassen", (StrassenTile, plain), {"plain": plain, "least_rows": 17, "most_inputs": math.inf})
+
+
+def _worth(norms: Tensor, reaches: Tensor) -> Tensor:  # [outputs, groups] -> [outputs]
+    """Of one level of fixed point, in a span whose groups have such weights."""
+    norm = norms.double().norm(dim=1).float()  # no square vanishes
+    return (norm / fixed.LONGEST).maximum(reaches.amax(1) / fixed.GREATEST).clamp_(min=1e-37) / _SLACK
 
 
 def _multiple(note: Value) -> Value:
