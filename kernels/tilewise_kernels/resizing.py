@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import TypeAlias
 
 import numpy as np
 import PIL
@@ -14,8 +13,8 @@ from tilewise_kernels.llvm.resample import BITS, LEAST_SIDE, resample
 
 logger = logging.getLogger(__name__)
 
-Pixels: TypeAlias = NDArray[np.uint8]  # [height, width, 3]
-_Reals: TypeAlias = NDArray[np.float64]
+type Pixels = NDArray[np.uint8]  # [height, width, 3]
+type _Reals = NDArray[np.float64]
 
 _LONGEST_SIDE = 2**15  # beyond it, working out the weights takes more memory than Pillow needs
 _BAND = 2**18  # pixels

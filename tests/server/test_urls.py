@@ -171,11 +171,11 @@ def test_a_slow_url_holds_up_no_one_and_is_dropped_when_its_client_leaves(trusti
 def test_slow_name_servers_do_not_take_the_threads_of_intake(client, site, monkeypatch):
     asked, answer, look_up = [], threading.Event(), socket.getaddrinfo
 
-    def slowly(host, *rest):
+    def slowly(host, *rest, **named):
         if host.endswith("own.test"):
             asked.append(host)
             answer.wait(PATIENCE)
-        return look_up(host, *rest)
+        return look_up(host, *rest, **named)
 
     monkeypatch.setattr(socket, "getaddrinfo", slowly)
     with ThreadPoolExecutor(40) as threads:  # asyncio has at most 32

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilewise.intake.images import is_data_url
 from tilewise.server.errors import ApiError
 
-Json: TypeAlias = dict[str, Any]
+type Json = dict[str, Any]
 
 
 def digest(value: object) -> str:

@@ -1,14 +1,12 @@
 """Refusing, by name, a checkpoint's settings that would not be honoured."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
 from tilewise.contract.errors import CheckpointError
 from tilewise.validation import explained
-
-ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 def require(setting: str, value: object, *supported: object) -> None:
@@ -25,7 +23,7 @@ def feature_depth(setting: str, layer: object, layers: int) -> int:
     return layer % (layers + 1)
 
 
-def validated(model: type[ModelT], settings: Mapping[str, Any], source: str) -> ModelT:
+def validated[ModelT: BaseModel](model: type[ModelT], settings: Mapping[str, Any], source: str) -> ModelT:
     """For settings that transformers has no class for. `source` says where they are from."""
     with explained(model, source, CheckpointError):
         return model.model_validate(settings)

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,8 +26,8 @@ from tilewise.outputs import CompletionOutput, RequestOutput
 from tilewise.runner.runner import Runner
 from tilewise.runner.sampler import Drawn, sample
 
-Work: TypeAlias = Request | PlannedImage  # an image alone is one to embed
-Result: TypeAlias = RequestOutput | ImageEmbeddings | RequestError  # a RequestOutput holds only what is new
+type Work = Request | PlannedImage  # an image alone is one to embed
+type Result = RequestOutput | ImageEmbeddings | RequestError  # a RequestOutput holds only what is new
 
 _FEW = 4
 _NOTHING_TO_DRAW = "no token can be drawn: the sampling parameters forbid them all, or the input overflows the dtype"

@@ -2,14 +2,11 @@
 
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
 
 from tilewise.contract.errors import EngineDeadError
 
-T = TypeVar("T")
 
-
-def isolate(run: Callable[[list[T]], None], items: list[T]) -> list[tuple[T, Exception]]:
+def isolate[T](run: Callable[[list[T]], None], items: list[T]) -> list[tuple[T, Exception]]:
     """Runs the items together, then by halves while that fails. Returns those that fail alone.
 
     This also retries smaller a batch that ran out of memory. A `run` that raises must be safe to repeat.

@@ -4,25 +4,22 @@ from collections import OrderedDict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Generic, TypeVar
 
 from tilewise.engine.blocks import Block, BlockPool
 from tilewise.engine.sequence import Sequence
-
-S = TypeVar("S", bound=Sequence)
 
 _MOST_PASSED = 128  # bounds the search of a long queue
 
 
 @dataclass(slots=True, eq=False)
-class Chunk(Generic[S]):
+class Chunk[S: Sequence]:
     sequence: S
     start: int
     end: int
     drafted: int = 0  # guessed tokens that run after `end`; those that prove right are committed one by one
 
 
-class Scheduler(Generic[S]):
+class Scheduler[S: Sequence]:
     """First come, first served. The oldest sequence is never preempted, so every sequence finishes.
 
     A sequence is admitted with the blocks for its whole prompt. It then runs as far as its images are ready.

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilewise.contract.errors import InputError
 from tilewise.intake.embeddings import split_images
 from tilewise.intake.planning import LowDetail
 from tilewise.intake.tokenizer import PromptTokenizer
 
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
+type Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _IMAGE_KEYS = {  # a part's type -> the keys that may hold its image, as OpenAI, vLLM and transformers write them

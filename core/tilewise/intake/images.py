@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -25,7 +24,7 @@ from tilewise.contract.errors import InputError
 from tilewise.contract.geometry import Size
 from tilewise.intake import appearance, formats
 
-ImageInput: TypeAlias = (
+type ImageInput = (
     Image.Image | str | os.PathLike[str] | bytes | bytearray | memoryview | NDArray[np.uint8] | torch.Tensor
 )
 

@@ -4,7 +4,7 @@ import operator
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from tilewise.contract.errors import InputError
 from tilewise.intake.embeddings import split_images
@@ -25,7 +25,7 @@ class TokensPrompt(_Extras):
     prompt_token_ids: Sequence[int]
 
 
-Prompt: TypeAlias = str | TextPrompt | TokensPrompt
+type Prompt = str | TextPrompt | TokensPrompt
 
 _KEYS = ("prompt", "prompt_token_ids", *_Extras.__annotations__)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from tilewise.layers.positions import stretch_table
 
 _MOST_TAPED = 2048  # rows; beyond that, Python's part is small and a tape's memory is not
 
-Run: TypeAlias = Callable[[int], Iterator[list[Jagged]]]  # a tower's, in so many parts; the last yields all the states
+type Run = Callable[[int], Iterator[list[Jagged]]]  # a tower's, in so many parts; the last yields all the states
 
 
 @dataclass(frozen=True)

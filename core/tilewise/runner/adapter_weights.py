@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from tilewise.layers.decoder import TokenEmbedding
 from tilewise.runner.weight_files import Recorded, WeightFiles
 from tilewise.runner.weights import Model, as_parts, fill, own_share, part_names, row_order
 
-Update: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # a module's input and output -> the adapted output
+type Update = Callable[[Tensor, Tensor], Tensor]  # a module's input and output -> the adapted output
 
 _KEY = re.compile(r"(.*?)\.(?:base_layer\.)?(lora_(?:embedding_)?[AB]|weight|bias)(?:\.weight)?")
 _WRAPPERS = {"base_model", "model", "vision_model"}  # versions of transformers and PEFT nest these differently

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +29,6 @@ from tilewise.runner.graphs import DecodeGraphs, VisionGraphs
 from tilewise.runner.group import Group
 from tilewise.runner.tapes import DecoderTapes
 from tilewise.runner.weights import Model, load_checkpoint
-
-T = TypeVar("T")
 
 
 class Batch(NamedTuple):
@@ -220,11 +218,11 @@ class Shard:
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def _attempt(self, work: Callable[[], T]) -> T | Exception:
+    def _attempt[T](self, work: Callable[[], T]) -> T | Exception:
         try:
             return work()
         except Exception as error:
             return error if self.group.index == 0 else RequestError.wrap(error)  # which is sure to pickle
 
-    def _gather(self, outcome: T | Exception, describe: Callable[[T], object]) -> list[Any]:
+    def _gather[T](self, outcome: T | Exception, describe: Callable[[T], object]) -> list[Any]:
         return self.group.gather_objects(outcome if isinstance(outcome, Exception) else describe(outcome))

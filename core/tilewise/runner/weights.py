@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from tilewise.runner.quantization.settings import quantization_settings
 from tilewise.runner.weight_files import Recorded, WeightFiles
 
 # A module and the full name and shape of a parameter -> its whole value, one tensor for each part of a fused layer.
-Source: TypeAlias = Callable[[nn.Module, str, torch.Size], Sequence[Tensor]]
+type Source = Callable[[nn.Module, str, torch.Size], Sequence[Tensor]]
 
 _BUFFERS = [r"\.position_ids$", r"\.rotary_emb\.inv_freq$"]  # older versions of transformers saved these
 

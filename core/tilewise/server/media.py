@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from tilewise.contract.errors import InputError
 from tilewise.contract.geometry import Size
@@ -18,8 +18,6 @@ from tilewise.server.local_files import read_local
 from tilewise.server.options import RequestArgs
 from tilewise.server.protocol import Part
 from tilewise.server.tensors import read_embeds
-
-T = TypeVar("T")
 
 _FETCHES_AT_ONCE = 8  # for one request
 
@@ -57,7 +55,7 @@ class Media:
         except InputError as error:
             raise InputError(f"{url[:100]!r}: {error}") from None
 
-    async def heavy(self, work: Callable[..., T], *arguments: object) -> T:
+    async def heavy[T](self, work: Callable[..., T], *arguments: object) -> T:
         """Runs work on whole images: few at a time, to bound memory, and away from the threads of intake."""
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
 

@@ -10,7 +10,6 @@ from pydantic_core import from_json
 from tilewise.server.errors import ApiError
 
 T = TypeVar("T")
-BodyT = TypeVar("BodyT", bound="Body")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Detail = Literal["auto", "low", "high", "original"]
 _Values = Mapping[str, tuple[object, ...]]
@@ -263,7 +262,7 @@ def read_json(data: bytes) -> Any:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
 
-def validate(kind: type[BodyT], fields: object) -> BodyT:
+def validate[BodyT: Body](kind: type[BodyT], fields: object) -> BodyT:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

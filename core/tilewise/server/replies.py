@@ -5,20 +5,19 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 from tilewise.intake.request import Request
 from tilewise.intake.tokenizer import PromptTokenizer
 from tilewise.outputs import CompletionOutput, Logprob, RequestOutput
 from tilewise.server.protocol import ChatBody, CompletionBody
 
-Json: TypeAlias = dict[str, Any]
-BodyT = TypeVar("BodyT", ChatBody, CompletionBody)
+type Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Reply(ABC, Generic[BodyT]):
+class Reply[BodyT: (ChatBody, CompletionBody)](ABC):
     """The answer to one body. Call `whole` once, or `chunks` for each delta and then `last_chunks`."""
 
     id_prefix: str

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from itertools import chain
-from typing import Concatenate, ParamSpec, TypeAlias
+from typing import Concatenate
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -17,8 +17,7 @@ import torch
 from tilewise_kernels.dispatch import INTERPRETED
 from tilewise_kernels.llvm.language import NO_MEMORY, Code, Target
 
-P = ParamSpec("P")
-Call: TypeAlias = tuple["Kernel", tuple[int, ...]]
+type Call = tuple[Kernel, tuple[int, ...]]
 
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -88,7 +87,7 @@ def recording() -> Iterator[list[Call]]:
         _recorded.reset(token)
 
 
-def kernel(write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
+def kernel[**P](write: Callable[Concatenate[Code, P], None]) -> Callable[P, Kernel]:
     """Turns a function that writes a kernel for some sizes into one that returns it compiled, once for those sizes."""
 
     def build(*sizes: P.args, **named: P.kwargs) -> Kernel:

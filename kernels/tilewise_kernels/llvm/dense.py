@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, pairwise
-from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,7 @@ _BLOCK = 96  # rows
 _NEAR = 384  # units ahead that a lone bunch fetches with AVX2. On Zen 3 that is a tenth faster than a whole panel.
 LINE = 16  # units in a cache line
 
-Sums: TypeAlias = list[list[Variable]]  # by row, then by register
+type Sums = list[list[Variable]]  # by row, then by register
 
 
 def pays(weight: Tensor) -> bool:

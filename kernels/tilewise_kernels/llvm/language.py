@@ -4,11 +4,11 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
-Operand: TypeAlias = "Value | float"
+type Operand = Value | float
 
 NO_MEMORY = 2**62  # in the threads' counter, where it also ends their loop
 
@@ -168,7 +168,7 @@ class Pointer:
         code.lines.append(f"call void @llvm.prefetch.p0({self.address}, i32 0, i32 {4 - level}, i32 1)")
 
 
-RowAt: TypeAlias = Callable[[Value], Pointer]
+type RowAt = Callable[[Value], Pointer]
 
 
 class Variable:

@@ -51,7 +51,7 @@ class Tape:
         for uses, each in zip(self._uses, inputs, strict=True):
             frames[uses] = each.data_ptr()
         _replay()(torch.get_num_threads(), len(frames), frames.ctypes.data, barrier())
-        check(frames[:, 0].max(initial=0))
+        check(int(frames[:, 0].max(initial=0)))
         return self._result[:rows]
 
 

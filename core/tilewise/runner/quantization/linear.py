@@ -1,7 +1,6 @@
 """The layer that takes the place of a `Linear` whose weight is quantized."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 import tilewise_kernels as kernels
 from tilewise_kernels.quantized import Product, QuantizedMatrix, prepare
 
-Part: TypeAlias = QuantizedMatrix | Tensor
+type Part = QuantizedMatrix | Tensor
 
 
 class QuantizedLinear(nn.Module):
