@@ -33,6 +33,7 @@ def compiled(request, monkeypatch):
     )
 
     def compile_only(self, *args, grid, warmup, **kwargs):
+        assert kwargs["enable_fp_fusion"]
         program = run(self, *args, grid=grid, warmup=True, **kwargs)
         assert program.asm["cubin"]
         assert program.metadata.shared <= SHARED_MEMORY[architecture]

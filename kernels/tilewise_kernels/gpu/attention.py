@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewise_kernels import work
+from tilewise_kernels.gpu import OPTIONS
 from tilewise_kernels.transfer import upload
 
 _FIELDS = tl.constexpr(work.FIELDS)
@@ -165,7 +166,9 @@ def paged(q: Tensor, keys: Tensor, values: Tensor, step: work.Step) -> Tensor:
         log_sums = parts.new_empty(parts.shape[:2])
         _launch(q, keys, values, parts, log_sums, step.plan, step.decode, size)
         width = triton.next_power_of_2(head_dim)
-        _merge[len(step.merges), heads](parts, log_sums, out, step.plan, step.merges.start, head_dim, width, 32)
+        _merge[len(step.merges), heads](
+            parts, log_sums, out, step.plan, step.merges.start, head_dim, width, 32, **OPTIONS
+        )
     return out
 
 
@@ -194,7 +197,7 @@ def _launch(
     kv_heads, head_dim = k.shape[-2:]
     settings = _settings(q.device, q.dtype, q.shape[1] // kv_heads, head_dim, block_size, log_sums is not None)
     strides, scale = (q.stride(0), k.stride(0), v.stride(0)), math.log2(math.e) / math.sqrt(head_dim)
-    _attend[len(items), kv_heads](q, k, v, out, log_sums, plan, items.start, *strides, scale, **settings)
+    _attend[len(items), kv_heads](q, k, v, out, log_sums, plan, items.start, *strides, scale, **settings, **OPTIONS)
 
 
 @cache

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewise_kernels.gpu import OPTIONS
 from tilewise_kernels.gpu.attention import side_by_side
 from tilewise_kernels.rotary import Rotation
 
@@ -45,7 +46,7 @@ def _normalize(x: Tensor, residual: Tensor | None, sums: Tensor | None, weight: 
     pad = triton.next_power_of_2(width)
     at_once = max(1, _VALUES // pad)
     _norm[(triton.cdiv(rows, at_once),)](
-        flat, residual, weight, out, sums, rows, flat.stride(0), eps, width, at_once, pad, num_warps=8
+        flat, residual, weight, out, sums, rows, flat.stride(0), eps, width, at_once, pad, num_warps=8, **OPTIONS
     )
     return out
 
@@ -75,7 +76,7 @@ def activate(x: Tensor, activation: str, gated: bool) -> Tensor:
     flat, width = _as_rows(x), x.shape[-1] // (1 + gated)
     out = x.new_empty((*x.shape[:-1], width))
     grid = (triton.cdiv(out.numel(), _VALUES),)
-    _activate[grid](flat, out, flat.shape[0], flat.stride(0), width, activation, gated, _VALUES)
+    _activate[grid](flat, out, flat.shape[0], flat.stride(0), width, activation, gated, _VALUES, **OPTIONS)
     return out
 
 
@@ -138,7 +139,9 @@ def rotate(
     at_once = max(1, _VALUES // (2 * pad))
     tensors = (x, rotation.cos.contiguous(), rotation.sin.contiguous(), out, v, keys, values, plan)
     sizes = (heads - kv_heads, kv_heads, head_dim // 2, size, at_once, pad)
-    _rotate[rows, triton.cdiv(heads, at_once)](*tensors, x.stride(0), 0 if v is None else v.stride(0), *sizes)
+    _rotate[rows, triton.cdiv(heads, at_once)](
+        *tensors, x.stride(0), 0 if v is None else v.stride(0), *sizes, **OPTIONS
+    )
     return out
 
 
@@ -156,7 +159,9 @@ def patchify(tile: Tensor, patch_size: int, scale: Tensor, shift: Tensor, dtype:
     rows, columns = tile.shape[0] // patch_size, tile.shape[1] // patch_size
     out = tile.new_empty((rows * columns, 3 * patch_size**2), dtype=dtype)
     tensors = (tile.contiguous(), scale.contiguous(), shift.contiguous(), out)
-    _patchify[(triton.cdiv(out.numel(), _VALUES),)](*tensors, len(out), columns, tile.shape[1], patch_size, _VALUES)
+    _patchify[(triton.cdiv(out.numel(), _VALUES),)](
+        *tensors, len(out), columns, tile.shape[1], patch_size, _VALUES, **OPTIONS
+    )
     return out
 
 

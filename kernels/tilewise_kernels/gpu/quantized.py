@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewise_kernels.gpu import OPTIONS
 from tilewise_kernels.quantized.portable import Coded
 
 _FEW = 64  # rows; for more, the matrix is decoded once and cuBLAS multiplies
@@ -83,11 +84,11 @@ def multiply(x: Tensor, coded: Coded) -> Tensor:
     form = (8 // coded.coding.bits, coded.coding.floating, math.gcd(inputs // groups, _LONGEST))
     if rows > _FEW:
         weight, grid = x.new_empty((outputs, inputs)), (triton.cdiv(outputs, 8), triton.cdiv(inputs, _LONGEST))
-        _decode[grid](matrix, weight, inputs, outputs, form, 8, _LONGEST)
+        _decode[grid](matrix, weight, inputs, outputs, form, 8, _LONGEST, **OPTIONS)
         return F.linear(x, weight)
     out, padded = x.new_empty((rows, outputs)), 16 if rows <= 16 else _FEW
     at_once = 2**13 // (padded * x.itemsize)  # so that any card's shared memory holds a few steps
     _multiply[(triton.cdiv(outputs, 32),)](
-        x.contiguous(), matrix, out, rows, inputs, outputs, form, padded, 32, at_once
+        x.contiguous(), matrix, out, rows, inputs, outputs, form, padded, 32, at_once, **OPTIONS
     )
     return out

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tilewise_kernels.gpu import OPTIONS
+
 _ONE = tl.constexpr(0x3F800000)  # the bits of the greatest weight, which take 30 places
 
 
@@ -53,5 +55,5 @@ def cutoff(weights: Tensor, floor: Tensor, top_k: Tensor, top_p: Tensor) -> Tens
     out = weights.new_empty((rows, 1))
     # Copies are aligned, as views of one upload may not be; each alignment would be compiled apart.
     settings = (setting.flatten().clone() for setting in (floor, top_k, top_p))
-    _cutoff[(rows,)](weights.contiguous(), *settings, out, vocabulary, 8192, num_warps=16)
+    _cutoff[(rows,)](weights.contiguous(), *settings, out, vocabulary, 8192, num_warps=16, **OPTIONS)
     return out
