@@ -100,6 +100,15 @@ def test_answers_equal_transformers_when_preempted(prompts, expected):
     assert llm.stats().preemptions > 0
 
 
+class QuickProducts(torch.overrides.TorchFunctionMode):
+    """torch sums bfloat16 products in float32 too, but takes minutes where the processor has no instruction for it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            return function(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
 def test_the_bfloat16_error_is_at_most_one_and_a_half_times_that_of_transformers(reference, prompts, expected):
     llm, errors = LLM(dtype="bfloat16"), []
     params = GREEDY.model_copy(update={"logprobs": 5})
@@ -108,9 +117,9 @@ def test_the_bfloat16_error_is_at_most_one_and_a_half_times_that_of_transformers
         prepared = reference.prepare(
             prompt["prompt"], prompt["multi_modal_data"]["image"], prompt["mm_processor_kwargs"]
         )
-        exact, theirs = (
-            reference.logprobs(prepared, answer.token_ids, dtype) for dtype in (torch.float32, torch.bfloat16)
-        )
+        exact = reference.logprobs(prepared, answer.token_ids, torch.float32)
+        with QuickProducts():
+            theirs = reference.logprobs(prepared, answer.token_ids, torch.bfloat16)
         errors += [
             (entry.logprob - exact[at, token], theirs[at, token] - exact[at, token])
             for at, step in enumerate(answer.logprobs)
